@@ -117,8 +117,28 @@ def _normal(seed: int, name: str, start: int, stop: int) -> Tensor:
 # leaving them out makes compilation the same small job in every layout.
 
 
+class _RMSNorm(torch.autograd.Function):
+    """x / rms(x) * gain (Zhang and Sennrich 2019). Left to autograd, the backward pass would make
+    twice as many passes over memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        inverse = (x.norm(dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
+        unit = x * inverse
+        ctx.save_for_backward(unit, inverse, gain)
+        return unit * gain
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        unit, inverse, gain = ctx.saved_tensors
+        product = dy * unit
+        along = (product @ gain)[..., None] / len(gain)  # scaling x changes nothing: take that out
+        dx = (dy * gain).addcmul_(unit, -along).mul_(inverse)
+        return dx, product.flatten(0, -2).sum(0), None
+
+
 def _rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    return F.rms_norm(x, gain.shape, gain, eps).to(dtype)
+    return _RMSNorm.apply(x, gain, eps).to(dtype)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -351,7 +371,8 @@ class Transformer(nn.Module):
         fuse: Callable[[Callable], Callable] = lambda function: function,
     ) -> None:
         super().__init__()
-        self.cfg, self.master = cfg, torch.promote_types(dtype, torch.float32)
+        self.cfg, self.seq_len = cfg, seq_len
+        self.master = torch.promote_types(dtype, torch.float32)
         setup = self._setup = _Setup(cfg, mesh, dtype, self.master, dropout, balance_coef, fuse)
 
         # Tied tables are one parameter with one name, whose replicas are on both end stages.
@@ -395,7 +416,7 @@ class Transformer(nn.Module):
         """One key for each of my tokens, from the global numbers of their sequences."""
         if self._setup.dropout == 0:
             return None
-        positions = np.array(self._setup.mesh.tp.span(len(self._cos)))
+        positions = np.array(self._setup.mesh.tp.span(self.seq_len))
         return torch.from_numpy(hash32(seed, samples[:, None], positions))  # (B, T/tp)
 
     def batch(self, windows: Tensor, scale: float, noise: Tensor | None = None) -> Batch:

@@ -443,13 +443,32 @@ def vocab_parallel_embedding(tokens: Tensor, table: Tensor, rows: range, tp: Gro
     return reduce_scatter(x, tp, dim=1)  # (B, T/tp, D)
 
 
+class _SoftmaxTerms(torch.autograd.Function):
+    """The gradient of a log-sum-exp is the softmax, and that of picking one logit is one-hot.
+    Written out, the two share one tensor as large as the logits; autograd would make five."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(logits, index)
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        picked = logits.gather(-1, index).to(wide)
+        return picked - logits.log_softmax(-1, dtype=wide).gather(-1, index), picked
+
+    @staticmethod
+    def backward(ctx: Any, d_logsumexp: Tensor, d_picked: Tensor) -> Any:
+        logits, index = ctx.saved_tensors
+        grad = logits.softmax(-1, dtype=d_picked.dtype).mul_(d_logsumexp)
+        return grad.scatter_add_(-1, index, d_picked).to(logits.dtype), None
+
+
 def softmax_terms(logits: Tensor, targets: Tensor, first: int) -> Tensor:
     """All that cross-entropy needs from my (B, T, V/tp) logits, which start at token `first`:
     their log-sum-exp, and the target's logit if I hold it."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     index = (targets - first).clamp(0, logits.shape[-1] - 1)
-    target = logits.gather(-1, index[..., None])[..., 0] * (index + first == targets)
-    return torch.stack([logits.logsumexp(-1), target])  # (2, B, T)
+    logsumexp, picked = _SoftmaxTerms.apply(logits, index[..., None])
+    return torch.stack(
+        [logsumexp[..., 0], picked[..., 0] * (index + first == targets)]
+    )  # (2, B, T)
 
 
 def vocab_parallel_cross_entropy(terms: Tensor, tp: Group) -> Tensor:

@@ -66,8 +66,12 @@ from model import Batch, ModelConfig, Transformer, hash32
 # --- 1. Flags ------------------------------------------------------------------------------------
 
 
-class UsageError(Exception):
-    """Bad input. The message is one line that gives the cause and a remedy."""
+class RunError(Exception):
+    """A failure that needs no traceback. The message is one line: the cause, and a remedy."""
+
+
+class UsageError(RunError):
+    """Bad input."""
 
 
 def _flag(default: Any, text: str, least: float = 0, below: float = 2**63, group: str = "") -> Any:
@@ -157,15 +161,17 @@ def _kind(name: str) -> tuple[Any, tuple[str, ...] | None]:
     return (str, parts) if typing.get_origin(hint) is Literal else (parts[0], None)
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:  # argparse's own exit would skip the error file
         raise UsageError(f"{message}; see --help")
 
 
 def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
     """The settings that the user gave, on the command line or in --config."""
-    parser = _Parser(description=__doc__.splitlines()[0], usage="%(prog)s [flags]")
-    parser.allow_abbrev = False
+    parser = Parser(description=__doc__.splitlines()[0], usage="%(prog)s [flags]")
     for name, field in _FIELDS.items():
         if field.metadata["group"]:
             group = parser.add_argument_group(field.metadata["group"])
@@ -393,7 +399,12 @@ class Tokenizer(NamedTuple):
 _BYTES = Tokenizer({"kind": "bytes", "size": 256})
 _UNKNOWN = Tokenizer({"kind": "unknown"})
 _GPT2 = Tokenizer(  # the digest is of its vocabulary, as tools/tokenizer.py takes it
-    {"kind": "huggingface", "name": "openai-community/gpt2", "size": 50257, "digest": "GPT2DIGEST"}
+    {
+        "kind": "huggingface",
+        "name": "openai-community/gpt2",
+        "size": 50257,
+        "digest": "71cca498f566a6fc",
+    }
 )
 
 
@@ -1313,7 +1324,7 @@ class _Run:
 
     def _diverged(self, symptom: str) -> NoReturn:
         self._poll(wait=True)
-        raise FloatingPointError(f"{symptom} at step {self.trainer.state.step}: lower --lr")
+        raise RunError(f"{symptom} at step {self.trainer.state.step}: lower --lr")
 
     def _restore(self) -> bool:
         """Load the folder's newest good checkpoint (True), or else the initial weights (False)."""
@@ -1379,7 +1390,18 @@ class _Run:
             self.saver.poll(wait=True)
 
 
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Keep the traceback out of the error file where the message says it all."""
+    try:
+        yield
+    except (RunError, CheckpointError):
+        sys.tracebacklimit = 0
+        raise
+
+
 @record  # writes an exception to the error file from which torchrun names the root cause
+@one_line_errors()
 def _train(argv: Sequence[str]) -> None:
     lifeline, run = _Lifeline(), None
     try:
@@ -1393,9 +1415,7 @@ def _train(argv: Sequence[str]) -> None:
         lifeline.failing = True
         step, rank = run.trainer.state.step if run else 0, int(os.environ.get("RANK", 0))
         lifeline.report("failed", step, rank=rank, error=f"{type(error).__name__}: {error}")
-        if isinstance(error, UsageError | CheckpointError | FloatingPointError):
-            sys.tracebacklimit = 0  # the one line says it all
-        elif isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
             # We only lost a peer. torchrun blames the earliest failure, in whole seconds.
             time.sleep(2.5)
         raise
@@ -1415,7 +1435,7 @@ def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
     or the peers of a failed rank can overtake it."""
     try:
         code = task() or 0
-    except (UsageError, CheckpointError, FloatingPointError) as error:
+    except (RunError, CheckpointError) as error:
         code = 2 if isinstance(error, UsageError) else 1
         if os.environ.get("LOCAL_RANK", "0") == "0":  # every rank has the same to say
             with contextlib.suppress(OSError):

@@ -1,0 +1,1 @@
+"""What is not training. Run each tool as `python -m tools.NAME`."""

@@ -1,0 +1,203 @@
+"""Record a rank's communication, and replay all ranks' records under NCCL's rules.
+
+gloo buffers sends, matches by tag and accepts the wrong size, so a run that passes on a CPU can
+still hang on GPUs. The replay is stricter than NCCL itself: every operation, asynchronous or not,
+blocks its rank until all its partners have reached it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+import threading
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import parallel
+
+_KINDS = {
+    "all_reduce": "all_reduce",
+    "all_to_all_single": "all_to_all",
+    "all_gather_single": "all_gather",
+    "all_gather_into_tensor": "all_gather",
+    "all_gather": "all_gather",
+    "reduce_scatter_single": "reduce_scatter",
+    "reduce_scatter_tensor": "reduce_scatter",
+    "broadcast": "broadcast",
+    "barrier": "barrier",
+    "isend": "send",
+    "send": "send",
+    "irecv": "recv",
+    "recv": "recv",
+}
+
+
+class Op(NamedTuple):
+    kind: str
+    axis: str
+    group: str  # the communicator's name, the same on all its members
+    dtype: str
+    sends: dict[int, int]  # bytes by global rank; for a collective, every member is listed
+    receives: dict[int, int]
+    flaw: str = ""  # a rule that the call breaks on its own
+    where: str = ""
+
+    def __str__(self) -> str:
+        ranks = sorted(self.sends | self.receives)
+        peers = {"send": f"to rank {ranks[0]}", "recv": f"from rank {ranks[0]}"}
+        return (
+            f"{self.kind} {peers.get(self.kind, f'of ranks {ranks}')} on {self.axis} {self.where}"
+        )
+
+
+Record = list[list[Op]]  # one entry for each call; only batch_isend_irecv has several operations
+
+
+def _axis_names(mesh: parallel.Mesh) -> dict[Any, str]:
+    parts = [getattr(mesh, field.name) for field in dataclasses.fields(mesh)]
+    parts += [group for part in parts if isinstance(part, parallel.Replicas) for group in part]
+    return {part.handle: part.name for part in parts if isinstance(part, parallel.Group)}
+
+
+def _describe(kind: str, call: dict[str, Any], axes: dict[Any, str]) -> Op:
+    group = call.get("group") or dist.group.WORLD
+    members = dist.get_process_group_ranks(group)
+    tensors = [value for value in call.values() if isinstance(value, torch.Tensor)]
+    smallest = min((tensor.nbytes for tensor in tensors), default=0)
+    sends = receives = dict.fromkeys(members, smallest)
+    if kind in ("send", "recv"):
+        side = "dst" if kind == "send" else "src"
+        peer = members[call[f"group_{side}"]] if call.get(side) is None else call[side]
+        sends, receives = ({peer: smallest}, {}) if kind == "send" else ({}, {peer: smallest})
+    elif kind == "all_to_all":
+
+        def sizes(side: str) -> dict[int, int]:
+            x = call[side]
+            rows = call.get(f"{side}_split_sizes") or [len(x) // len(members)] * len(members)
+            row = math.prod(x.shape[1:]) * x.itemsize
+            return {rank: count * row for rank, count in zip(members, rows, strict=True)}
+
+        sends, receives = sizes("input"), sizes("output")
+
+    # On a GPU autograd has a thread of its own, but the training thread waits for it.
+    in_backward = torch._C._current_graph_task_id() != -1
+    flaws = {
+        "uses a tag": bool(call.get("tag")),
+        "has a buffer that is not contiguous": not all(t.is_contiguous() for t in tensors),
+        "comes from a second thread": threading.current_thread() is not threading.main_thread()
+        and not in_backward,
+    }
+    caller = next(f for f, _ in traceback.walk_stack(None) if f.f_code.co_filename != __file__)
+    return Op(
+        kind,
+        axes.get(group, "default"),
+        group.group_name,
+        str(tensors[0].dtype) if tensors else "",
+        sends,
+        receives,
+        flaw=" and ".join(flaw for flaw, broken in flaws.items() if broken),
+        where=f"({Path(caller.f_code.co_filename).name}:{caller.f_lineno})",
+    )
+
+
+@contextlib.contextmanager
+def recording(mesh: parallel.Mesh) -> Iterator[Record]:
+    """Note every call that this rank makes to torch.distributed, and pass it on."""
+    record: Record = []
+    axes, real_batch, real_op = _axis_names(mesh), dist.batch_isend_irecv, dist.P2POp
+
+    def spy(kind: str, function: Callable) -> Callable:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            record.append([_describe(kind, signature.bind(*args, **kwargs).arguments, axes)])
+            return function(*args, **kwargs)
+
+        return call
+
+    def batch(ops: list[Any]) -> Any:
+        calls = [
+            (_KINDS[op.op.__name__], vars(op) | {"src": op.peer, "dst": op.peer}) for op in ops
+        ]
+        record.append([_describe(kind, call, axes) for kind, call in calls])
+        return real_batch(ops)
+
+    def p2p_op(function: Any, *args: Any, **kwargs: Any) -> Any:  # it insists on the real isend
+        return real_op(function.__wrapped__, *args, **kwargs)
+
+    spies = {name: spy(_KINDS[name], getattr(dist, name)) for name in _KINDS if hasattr(dist, name)}
+    with mock.patch.multiple(dist, batch_isend_irecv=batch, P2POp=p2p_op, **spies):
+        yield record
+
+
+def replay(records: Sequence[Record]) -> str | None:
+    """What NCCL would refuse or hang on, or None."""
+    for rank, record in enumerate(records):
+        for op in (op for call in record for op in call if op.flaw):
+            return f"rank {rank}: {op} {op.flaw}"
+    queues = [deque(list(call) for call in record) for record in records]
+
+    def partner(rank: int, op: Op, peer: int) -> Op | None:
+        """The operation at which `peer` stands, if it answers this one."""
+        for other in queues[peer][0] if queues[peer] else []:
+            if op.kind in ("send", "recv"):
+                fits = rank in (other.receives if op.kind == "send" else other.sends)
+                fits = fits and other.kind in ("send", "recv")
+            else:
+                fits = other.kind not in ("send", "recv")
+            if fits and other.group == op.group:
+                return other
+        return None
+
+    progressed = True
+    while progressed:
+        progressed = False
+        for rank, queue in enumerate(queues):
+            for op in queue[0] if queue else []:
+                found = {peer: partner(rank, op, peer) for peer in op.sends | op.receives}
+                party = {peer: other for peer, other in found.items() if other} | {rank: op}
+                if not all(found.values()):
+                    continue
+                if mismatch := _mismatch(party):
+                    return mismatch
+                for peer, other in party.items():
+                    queues[peer][0].remove(other)
+                    if not queues[peer][0]:
+                        queues[peer].popleft()
+                progressed = True
+                break
+    stuck = [f"rank {rank} waits in {queue[0][0]}" for rank, queue in enumerate(queues) if queue]
+    return "deadlock: " + "; ".join(stuck) if stuck else None
+
+
+def _mismatch(party: dict[int, Op]) -> str | None:
+    for rank, op in party.items():
+        for peer, size in op.sends.items():
+            other = party[peer]
+            kind = "recv" if op.kind == "send" else op.kind
+            if (other.kind, other.dtype, other.receives[rank]) != (kind, op.dtype, size):
+                return (
+                    f"mismatch: rank {rank} brings {size} bytes of {op.dtype} to {op}, but rank "
+                    f"{peer} expects {other.receives[rank]} bytes of {other.dtype} in {other}"
+                )
+    return None
+
+
+def bytes_by_axis(records: Sequence[Record]) -> dict[str, int]:
+    """The bytes that all ranks together send, counting an all-reduce as a ring does."""
+    total: dict[str, Any] = Counter()
+    for rank, record in enumerate(records):
+        for op in (op for call in record for op in call):
+            sent = sum(size for peer, size in op.sends.items() if peer != rank)
+            share = {"all_reduce": 2 / len(op.sends or [0]), "broadcast": 1 / len(op.sends or [0])}
+            total[op.axis] += sent * share.get(op.kind, 1)
+    return {axis: round(size) for axis, size in sorted(total.items())}
