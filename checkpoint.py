@@ -50,6 +50,9 @@ class CheckpointError(Exception):
 class _Damaged(CheckpointError):
     """The files are not what was written. Only this is a reason to try an older checkpoint."""
 
+    def __str__(self) -> str:
+        return f"{self.args[0]}: use an older checkpoint, or a backup"
+
 
 @dataclass
 class TrainState:
@@ -73,7 +76,8 @@ class TrainState:
 
     @classmethod
     def from_state_dict(cls, counters: Mapping[str, Tensor]) -> "TrainState":
-        return cls(**{name: value.tolist() for name, value in counters.items()})  # type: ignore[arg-type]
+        values: dict[str, Any] = {name: value.item() for name, value in counters.items()}
+        return cls(**values)
 
 
 class Box(NamedTuple):
@@ -273,7 +277,8 @@ class Checkpointer:
         self, out_dir: str | Path, group: Any = None, keep_last: int = 0, launch: str = ""
     ) -> None:
         self.out_dir, self.group, self.keep_last = Path(out_dir), group, keep_last
-        self.rank, self.world = (group.rank(), group.size()) if group else (0, 1)
+        self.rank: int = group.rank() if group else 0
+        self.world: int = group.size() if group else 1
         self.saved_step: int | None = None  # of the newest checkpoint that is known to be good
         self._launch = launch  # keeps stragglers of a dead launch out of our temporary folders
         self._damaged: list[Path] = []
@@ -301,7 +306,7 @@ class Checkpointer:
     def on_rank_0(self, task: Callable[[], Any]) -> Any:
         return self.together(task if self.rank == 0 else lambda: None)[0]
 
-    def lock(self) -> None:
+    def lock(self, warn: Callable[[str], None]) -> None:
         """Claim the folder. The kernel drops an flock with its process, so none is ever stale."""
 
         def claim() -> None:
@@ -313,6 +318,8 @@ class Checkpointer:
                 raise CheckpointError(
                     f"another job is running in {self.out_dir}: stop it, or use a new --out-dir"
                 ) from None
+            except OSError as error:  # some cluster file systems have no locks
+                warn(f"cannot lock {self.out_dir} ({error.strerror}): run only one job in it")
 
         self.on_rank_0(claim)
 
@@ -326,7 +333,7 @@ class Checkpointer:
             try:
                 manifest = self.verify(path)
             except _Damaged as damage:
-                warn(f"{path.name} is damaged ({damage}); looking for an older checkpoint")
+                warn(f"{path.name} is damaged ({damage.args[0]}); looking for an older one")
                 self._damaged.append(path)
                 continue
             counters = [TrainState(**manifest["state"]).state_dict() if self.rank == 0 else {}]

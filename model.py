@@ -10,9 +10,10 @@ which builds the layers that one rank holds. On a first reading, take every `all
 `reduce_scatter` to return its input, as they do in one process; parallel.py explains them.
 
 Shapes: B sequences, T positions, D model width, H hidden width, V vocabulary, E experts. Between
-layers a rank holds (B, T/tp, D). Every matrix is stored as (something, D), and ranks split its rows.
+layers a rank holds (B, T/tp, D). Every matrix is stored as (rows, D), and ranks split its rows.
 """
 
+import itertools
 import math
 import zlib
 from collections.abc import Callable
@@ -252,7 +253,7 @@ class _MixtureOfExperts(nn.Module):
             _FeedForward(setup, f"{name}.{number}", mesh.etp, mesh.of_expert)
             for number in range(first, first + n_local)  # global numbers, in every layout
         )
-        aligned = all(width % 8 == 0 for width in self.experts[0].up.shape)
+        aligned = cfg.n_embd % 8 == 0 and cfg.ffn_hidden // mesh.etp.size % 8 == 0
         self.grouped = setup.dtype == torch.bfloat16 and aligned
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:  # (B, T/tp, D)
@@ -394,7 +395,7 @@ class Transformer(nn.Module):
                 layers.insert(0, _Embedding(setup, table("embedding")))
             if chunk == len(spans) - 1:
                 layers.append(_Head(setup, table("head")))
-        self.layers: Any = nn.ModuleList(sum(self.chunks.values(), []))
+        self.layers: Any = nn.ModuleList(itertools.chain(*self.chunks.values()))
 
         speeds = cfg.rope_theta ** -(np.arange(0, cfg.head_dim, 2) / cfg.head_dim)
         angles = torch.from_numpy(np.arange(seq_len)[:, None, None] * speeds)  # (T, 1, head_dim/2)
@@ -408,8 +409,8 @@ class Transformer(nn.Module):
             if shard.role == "gain":
                 shard.param.fill_(1.0)
                 continue
-            # 2 x n_layer branches add into the residual stream, so each starts smaller (GPT-2).
-            scale = std / math.sqrt(2 * self.cfg.n_layer) if shard.role == "output" else std
+            # The branches that add into the residual stream start nearly silent.
+            scale = std / (4 * self.cfg.n_layer) if shard.role == "output" else std
             shard.param.view(-1).copy_(_normal(seed, shard.name, shard.start, shard.stop) * scale)
 
     def dropout_keys(self, seed: int, samples: np.ndarray) -> Tensor | None:

@@ -57,7 +57,6 @@ TINY = (
 )
 DENSE = "--n-kv-head 2 --tie-embeddings"
 MOE = "--n-expert 4"
-LONG = f"{MOE} --n-layer 2 --steps 40 --eval-every 10"  # long enough to interrupt from outside
 
 # --- The harness ---------------------------------------------------------------------------------
 
@@ -302,7 +301,8 @@ def plan(*flags, world=1):
 def metrics(out):
     lines = (out / "metrics.jsonl").read_text().splitlines()
     varying = ("tokens_per_s", "memory_mb")
-    return [{k: v for k, v in json.loads(line).items() if k not in varying} for line in lines]
+    lines = [json.loads(line).items() for line in lines]
+    return [{k: v for k, v in line if k not in varying and v is not None} for line in lines]
 
 
 def steps_logged(out):
@@ -652,7 +652,7 @@ def test_gradient_sums_overlap_the_backward_pass_and_gathers_the_next_forward(mo
     for block in one.model.layers[1:-1]:
         block.attention.register_forward_hook(
             lambda _, __, y: (
-                events.append("f") or y.register_hook(lambda _: events.append("b")) and None
+                events.append("f") or (y.register_hook(lambda _: events.append("b")) and None)
             )
         )
     one.step()
@@ -1126,23 +1126,32 @@ def test_max_restarts_recovers_from_a_killed_worker_unaided(out, nodes):
 
 
 def test_a_storm_of_kills_at_random_moments_changes_nothing(out):
-    rng, flags = random.Random(0), f"{LONG} --pp 2 --ep 2 --save-every 1 --keep-last 2"
-    survivors = set()
-    for goal in sorted(rng.choices(range(36), k=12)):
-        launches = len(list(out.glob("tensorboard/*")))
-        job = start(4, out, flags)
-        if goal:  # else during start-up
+    rng, survivors = random.Random(0), set()
+    flags = (
+        f"{MOE} --n-layer 2 --steps 30 --eval-every 10 --pp 2 --ep 2 --micro-batch-size 2 "
+        "--save-every 1 --keep-last 2"
+    )
+
+    def launches():
+        return len(list(out.glob("tensorboard/*")))
+
+    def kill_a_rank(after_step):
+        earlier, job = launches(), start(4, out, flags)
+        if after_step:  # else during start-up
             wait_until(
-                lambda n=launches: len(list(out.glob("tensorboard/*"))) > n or job.finished()
-            )  # noqa: B023
-            wait_until(lambda n=goal: steps_logged(out) >= n)
+                lambda: job.finished() or (launches() > earlier and steps_logged(out) >= after_step)
+            )
         time.sleep(rng.random() * 0.05)  # the random moment within a step
         if not job.finished():
             os.kill(rng.choice(job.pids()), signal.SIGKILL)
-        survivors.add(checkpoint.latest(out) if job.wait().code else None)
+        assert job.wait().code in (0, -signal.SIGKILL), job.output
+
+    for step in [0, *sorted(rng.choices(range(1, 26), k=11)), 0]:
+        kill_a_rank(step)
+        survivors.add(checkpoint.latest(out))
     assert len(survivors) > 4
     assert_same_run(run(4, out, flags), calm(4, flags))
-    assert_one_history(out, launches=len(list(out.glob("tensorboard/*"))))
+    assert_one_history(out, launches())
 
 
 POISON = """
@@ -1162,7 +1171,7 @@ def test_a_non_finite_gradient_on_one_rank_skips_the_update_on_all(out, tmp_path
     path = checkpoint.latest(run(2, out, "--pp 2 --stop-after 4", patch=patch))
     assert checkpoint.read_state(path) == checkpoint.TrainState(4, 32, 16, 22)
     assert all(torch.equal(t, before[name]) for name, t in checkpoint.read_tensors(path).items())
-    assert [line["grad_norm"] is None for line in metrics(out)] == [False, False, True, True]
+    assert ["grad_norm" not in line for line in metrics(out)] == [False, False, True, True]
     assert_same_run(run(2, out, "--pp 2"), run(1, tmp_path / "alone", patch=patch), 1e-9)
 
 

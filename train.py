@@ -45,6 +45,7 @@ import traceback
 import typing
 import unicodedata
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -209,9 +210,8 @@ def _explain_unknown(word: str) -> str:
     if word.endswith(".toml"):
         return f"unexpected argument {word}: use --config {word}"
     close = difflib.get_close_matches(name, _FIELDS, n=1)
-    return f"unknown flag {word}: " + (
-        f"did you mean {_dashed(close[0])}?" if close else "see --help"
-    )
+    hint = f"did you mean {_dashed(close[0])}?" if close else "see --help"
+    return f"unknown flag {word}: {hint}"
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -321,7 +321,7 @@ def _fit_hardware(cfg: Config) -> Config:
     else:  # without these instructions bfloat16 is emulated, and ten times slower
         fast_bfloat16 = device == "cpu" and torch.cpu._is_avx512_bf16_supported()
     dtype = ("bfloat16" if fast_bfloat16 else "float32") if cfg.dtype == "auto" else cfg.dtype
-    return dataclasses.replace(cfg, device=device, dtype=dtype)  # type: ignore[arg-type]
+    return dataclasses.replace(cfg, device=device, dtype=dtype)
 
 
 class Plan(NamedTuple):
@@ -385,7 +385,8 @@ class Tokenizer(NamedTuple):
 
     @classmethod
     def load(cls, about: dict[str, Any], folder: Path) -> "Tokenizer":
-        return cls(about, {name: (folder / name).read_bytes() for name in about.get("files", [])})
+        names = [Path(name).name for name in about.get("files", [])]  # never outside the folder
+        return cls(about, {name: (folder / name).read_bytes() for name in names})
 
     def conflicts_with(self, other: "Tokenizer") -> bool:
         a, b = self.about, other.about
@@ -481,10 +482,10 @@ def _open_tokens(path: Path) -> _Source:
             f"({str(error).splitlines()[0][:80]}): copy or prepare it again"
         ) from None
     count = math.ceil(size / dtype.itemsize) if count is None else count
-    if size != offset + count * dtype.itemsize:
+    if size != (end := offset + count * dtype.itemsize):
         raise UsageError(
-            f"{path} ends at byte {size}, but its {count} tokens end at byte "
-            f"{offset + count * dtype.itemsize}: it is truncated or damaged; copy or prepare it again"
+            f"{path} ends at byte {size}, but its {count} tokens end at byte {end}: it is "
+            "truncated or damaged; copy or prepare it again"
         )
     if (record := path.with_name("dataset.json")).exists():  # written by tools.prepare
         tokenizer = _read_dataset_record(record)
@@ -689,17 +690,16 @@ def _open_data(cfg: Config, inherited: Tokenizer | None) -> Data:
 
 def shuffled(samples: np.ndarray, n_windows: int, seed: int) -> np.ndarray:
     """The window for each sample number. Each epoch is a permutation that is never written out: a
-    Feistel network permutes the numbers below a power of 4, and one that lands too high goes
-    through again."""
+    Feistel network permutes the cells of a square, and a number that lands in one of its few spare
+    cells goes through again."""
     epochs, windows = np.divmod(samples, n_windows)
-    bits = (n_windows.bit_length() + 1) // 2
-    mask, keys = (1 << bits) - 1, hash32(seed, epochs, np.arange(4)[:, None])
+    side, keys = math.isqrt(n_windows - 1) + 1, hash32(seed, epochs, np.arange(4)[:, None])
     pending = np.arange(len(samples))
     while len(pending):
-        left, right = windows[pending] >> bits, windows[pending] & mask
-        for key in keys[:, pending]:
-            left, right = right, left ^ (hash32(key ^ right) & mask)
-        windows[pending] = left << bits | right
+        row, column = np.divmod(windows[pending], side)
+        for key in keys[:, pending]:  # each round can be undone, so no two numbers ever meet
+            row, column = column, (row + hash32(key ^ column)) % side
+        windows[pending] = row * side + column
         pending = pending[windows[pending] >= n_windows]
     return windows
 
@@ -800,6 +800,9 @@ def start_mesh(cfg: Config) -> parallel.Mesh:
     if ranks_here > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's blanket default
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // ranks_here))
+    if ranks_here > 1 and cfg.device == "cpu" and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # or gloo's threads interrupt the one that they wait for
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with contextlib.suppress(OSError):
         # glibc hands large freed blocks back to the kernel, and the next step faults them in again.
         mallopt = ctypes.CDLL("libc.so.6").mallopt
@@ -995,12 +998,12 @@ class _Journal:
 def _read_history(out_dir: Path, step: int) -> tuple[int, bytes]:
     """The length of metrics.jsonl up to the end of `step`, and that step's line if it has one."""
     length, last = 0, b""
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        with open(out_dir / "metrics.jsonl", "rb") as file:
-            for line in file:
-                if not line.endswith(b"\n") or (number := json.loads(line)["step"]) > step:
-                    break
-                length, last = length + len(line), line if number == step else b""
+    unreadable = contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError)
+    with unreadable, open(out_dir / "metrics.jsonl", "rb") as file:
+        for line in file:
+            if not line.endswith(b"\n") or (number := json.loads(line)["step"]) > step:
+                break
+            length, last = length + len(line), line if number == step else b""
     return length, last
 
 
@@ -1062,6 +1065,7 @@ class _Console:
 
     def __init__(self, silent: bool) -> None:
         self._silent, self._terminal, self._drawn = silent, sys.stdout.isatty(), 0.0
+        self._speeds: deque[float] = deque(maxlen=25)
 
     def say(self, text: str, end: str = "\n") -> None:
         if not self._silent:
@@ -1071,11 +1075,15 @@ class _Console:
     def warn(self, text: str) -> None:
         self.say(f"WARNING: {text}")
 
-    def progress(self, metrics: dict[str, Any], cfg: Config, seconds_per_step: float) -> None:
-        step, left = metrics["step"], round((cfg.steps - metrics["step"]) * seconds_per_step)
+    def progress(self, metrics: dict[str, Any], cfg: Config) -> None:
+        step = metrics["step"]
         parts = [f"step {step:>{len(str(cfg.steps))}}/{cfg.steps}"]
+        if "skipped" in metrics:
+            self.warn(f"step {step} is skipped: its gradient is not finite")
         if "loss" in metrics:
-            speed = cfg.global_batch_size * cfg.seq_len / seconds_per_step
+            self._speeds.append(metrics["tokens_per_s"])
+            speed = sorted(self._speeds)[len(self._speeds) // 2]
+            left = round((cfg.steps - step) * cfg.global_batch_size * cfg.seq_len / speed)
             parts += [f"loss {metrics['loss']:.4f}", f"{speed:,.0f} tokens/s"]
             parts += [f"MFU {metrics['mfu']:.0%}"] if "mfu" in metrics else []
             parts += [f"{timedelta(seconds=left)} left"]
@@ -1090,7 +1098,8 @@ class _Console:
 
 def _describe_run(plan: Plan, held: list[int]) -> str:
     cfg, shape, data = plan
-    dp, tokens = len(held) // (cfg.tp * cfg.pp), cfg.global_batch_size * cfg.seq_len
+    dp = len(held) // (cfg.tp * cfg.pp)
+    epochs = cfg.steps * cfg.global_batch_size * cfg.seq_len / data.train.length
     experts = f", {cfg.n_expert} experts ({shape.count_parameters(active=True):,} active)"
     layout = f"dp {dp} x tp {cfg.tp} x pp {cfg.pp}" + (f" ({cfg.schedule})" if cfg.pp > 1 else "")
     layout += f", ep {cfg.ep} x etp {cfg.etp}" if cfg.n_expert else ""
@@ -1103,7 +1112,7 @@ def _describe_run(plan: Plan, held: list[int]) -> str:
         f"data    {source} ({data.tokenizer}): {data.train.length:,} training and "
         f"{data.val.length:,} validation tokens\n"
         f"run     {cfg.steps:,} steps of {cfg.global_batch_size} x {cfg.seq_len} tokens "
-        f"({cfg.steps * tokens / data.train.length:.2f} epochs) with {cfg.optimizer}, in {cfg.out_dir}"
+        f"({epochs:.2f} epochs) with {cfg.optimizer}, in {cfg.out_dir}"
     )
 
 
@@ -1169,7 +1178,7 @@ class _Lifeline:
                 self.reason = self.reason or "the launcher died"
                 if self.out_dir is None:  # nothing to save, and no launcher to connect through
                     os._exit(1)
-            if self._status().get("state") == "failed":  # a peer gave up, and we are still here
+            if self._launch_has_failed():  # a peer gave up, and we are still here
                 time.sleep(0.75)
                 if not self.failing:
                     self._exit_stuck()
@@ -1184,22 +1193,23 @@ class _Lifeline:
             report()
         os._exit(1)
 
-    def _status(self) -> dict[str, Any]:
-        """status.json, if this launch wrote it."""
-        with contextlib.suppress(OSError, ValueError, KeyError):
+    def status(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError):
             if self.out_dir:
-                status = json.loads((self.out_dir / "status.json").read_bytes())
-                return status if status["launch"] == self.launch else {}
+                return json.loads((self.out_dir / "status.json").read_bytes())
         return {}
+
+    def _launch_has_failed(self) -> bool:
+        status = self.status()
+        return (status.get("state"), status.get("launch")) == ("failed", self.launch)
 
     def report(self, state: str, step: int, **more: Any) -> None:
         """Replace status.json in one move. The first failure stands: it caused the others."""
-        if self.out_dir and self._status().get("state") != "failed":
+        if self.out_dir and not self._launch_has_failed():
+            status = {"state": state, "step": step, "launch": self.launch} | more
             draft = self.out_dir / f".status_{os.environ.get('RANK', 0)}"
             with contextlib.suppress(OSError):  # a full disk must not hide the real error
-                draft.write_text(
-                    json.dumps({"state": state, "step": step, "launch": self.launch} | more)
-                )
+                draft.write_text(json.dumps(status) + "\n")
                 draft.replace(self.out_dir / "status.json")
 
 
@@ -1208,88 +1218,90 @@ class _Run:
 
     def __init__(self, plan: Plan, lifeline: _Lifeline) -> None:
         self.plan, self.cfg, self.lifeline = plan, plan.cfg, lifeline
+        self.out_dir = Path(self.cfg.out_dir)
         lifeline.launch = parallel.connect(timedelta(seconds=self.cfg.timeout))
-        self.trainer = Trainer(plan, start_mesh(self.cfg))
-        self.leader = self.trainer.mesh.world.rank == 0
-        self.console = _Console(silent=not self.leader)
         self.saver = checkpoint.Checkpointer(
-            self.cfg.out_dir, dist.group.WORLD, self.cfg.keep_last, lifeline.launch
+            self.out_dir, dist.group.WORLD, self.cfg.keep_last, lifeline.launch
         )
+        self.leader = self.saver.rank == 0
+        self.console = _Console(silent=not self.leader)
+        self.saver.lock(self.console.warn)
+        self.trainer = Trainer(plan, start_mesh(self.cfg))
         self.history: _History | None = None
         self.skips = 0  # non-finite steps in a row
         self.last_save = time.monotonic()
 
+    def loop(self, evaluation_owed: bool) -> bool:
+        """Train until the last step (True) or until the ranks agree to stop (False)."""
+        cfg, trainer, state = self.cfg, self.trainer, self.trainer.state
+        last = cfg.steps if cfg.stop_after is None else min(cfg.steps, cfg.stop_after)
+        stop = any(self.saver.together(self.lifeline.wants_to_stop))
+        if evaluation_owed and not self._log({"step": state.step}, evaluate=True):
+            return False
+
+        while state.step < last and not stop:
+            began = time.perf_counter()
+            metrics, (stop, save_by_clock) = trainer.step(self._votes)
+            metrics |= _measure(self.plan, trainer.mesh, time.perf_counter() - began)
+
+            self.skips = self.skips + 1 if "skipped" in metrics else 0
+            if self.skips >= _MAX_SKIPS:
+                self._log(metrics, evaluate=False)
+                self._diverged(f"the gradient was not finite {self.skips} steps in a row")
+
+            if evaluate := self._evaluation_due(state.step):
+                state.consumed_valid_samples += trainer.n_val
+            if not self._log(metrics, evaluate):
+                return False
+
+            self._poll()  # the save in the background, if there is one
+            save_by_step = cfg.save_every > 0 and state.step % cfg.save_every == 0
+            if (save_by_step or save_by_clock) and not self.skips:
+                self._save()
+        return state.step >= cfg.steps
+
     def start(self) -> None:
-        """Resume or begin, train, and leave the folder in order."""
-        cfg, out_dir, trainer = self.cfg, Path(self.cfg.out_dir), self.trainer
-        self.saver.lock()
+        """Resume or begin, run the loop, and leave the folder in order."""
+        cfg, lifeline, trainer = self.cfg, self.lifeline, self.trainer
         resumed = self._restore()
-        step = trainer.state.step
+        state = trainer.state
         held = self.saver.together(lambda: sum(p.numel() for p in trainer.model.parameters()))
         self.console.say(_describe_run(self.plan, held))
         # An evaluation is owed before the first step, or if a stop cut the last one short.
-        line = self.saver.on_rank_0(lambda: _read_history(out_dir, step)[1])
-        owed = self._evaluation_due(step) and not (resumed and b"val_loss" in line)
+        line = self.saver.on_rank_0(lambda: _read_history(self.out_dir, state.step)[1])
+        owed = self._evaluation_due(state.step) and not (resumed and b"val_loss" in line)
         self.saver.tidy()
-        if step >= cfg.steps and not owed:
-            self.console.say(f"already finished at step {step}; raise --steps to go on")
-            status = out_dir / "status.json"
-            if self.leader and not (status.exists() and b'"finished"' in status.read_bytes()):
-                self.lifeline.out_dir = out_dir
-                self.lifeline.report("finished", step)
+        lifeline.out_dir = self.out_dir
+        if state.step >= cfg.steps and not owed:
+            self.console.say(f"already finished at step {state.step}; raise --steps to go on")
+            if self.leader and lifeline.status().get("state") != "finished":
+                lifeline.report("finished", state.step)
             return
 
-        self.lifeline.out_dir = out_dir
-        if self.leader:
-            self.lifeline.report("running", step)
-            self.history = _History(out_dir, step if resumed else None, cfg)
         if resumed:
-            self.console.say(f"resumed from step {step}")
+            self.console.say(f"resumed from step {state.step}")
         elif owed:
-            trainer.state.consumed_valid_samples += trainer.n_val
+            state.consumed_valid_samples += trainer.n_val
+        if self.leader:
+            if not resumed and lifeline.status():
+                self.console.warn("the last launch left no checkpoint; starting again from step 0")
+            lifeline.report("running", state.step)
+            self.history = _History(self.out_dir, state.step if resumed else None, cfg)
         try:
             finished = self.loop(owed)
         except UsageError:  # a bad token: all ranks met it together, between two updates
             self._save_now()
             raise
         self._save_now()
-        step, reasons = trainer.state.step, self.saver.together(lambda: self.lifeline.reason)
-        reason = next(filter(None, reasons), "--stop-after")
+        reason = next(filter(None, self.saver.together(lambda: lifeline.reason)), "--stop-after")
         if self.leader and finished:
-            self.lifeline.report("finished", step)
-            self.console.say(f"finished; saved {checkpoint.latest(out_dir)}")
+            lifeline.report("finished", state.step)
+            self.console.say(f"finished; saved {checkpoint.latest(self.out_dir)}")
         elif self.leader:
-            self.lifeline.report("stopped", step, reason=reason)
-            self.console.say(f"stopped at step {step} ({reason}) and saved; run again to go on")
-
-    def loop(self, evaluation_owed: bool) -> bool:
-        """Train until the last step (True) or until the ranks agree to stop (False)."""
-        cfg, trainer, state = self.cfg, self.trainer, self.trainer.state
-        last = cfg.steps if cfg.stop_after is None else min(cfg.steps, cfg.stop_after)
-        stop, pace = any(self.saver.together(self.lifeline.wants_to_stop)), 0.0
-        if evaluation_owed and not self._log({"step": state.step}, pace, evaluate=True):
-            return False
-
-        while state.step < last and not stop:
-            began = time.perf_counter()
-            metrics, (stop, save) = trainer.step(self._votes)
-            seconds = time.perf_counter() - began
-            pace = 0.9 * pace + 0.1 * seconds if pace else seconds
-            metrics |= _measure(self.plan, trainer.mesh, seconds)
-
-            self.skips = self.skips + 1 if "skipped" in metrics else 0
-            if evaluate := self._evaluation_due(state.step):
-                state.consumed_valid_samples += trainer.n_val
-            if not self._log(metrics, pace, evaluate):
-                return False
-            if self.skips >= _MAX_SKIPS:
-                self._diverged(f"the gradient was not finite {self.skips} steps in a row")
-
-            self._poll()
-            save = save or (cfg.save_every and state.step % cfg.save_every == 0)
-            if save and not self.skips and state.step < last and not stop:
-                self._save()
-        return state.step >= cfg.steps
+            lifeline.report("stopped", state.step, reason=reason)
+            self.console.say(
+                f"saved and stopped at step {state.step} ({reason}); run again to go on"
+            )
 
     def _votes(self) -> list[bool]:
         """Stop? Save? Signals and clocks differ between ranks, so both are put to the vote."""
@@ -1298,26 +1310,22 @@ class _Run:
 
     def _evaluation_due(self, step: int) -> bool:
         cfg = self.cfg
-        periodic = cfg.eval_every and step % cfg.eval_every == 0 if step else cfg.init_from
-        return step == cfg.steps or bool(periodic)
+        if step == 0:  # worth knowing of a model that has been trained before
+            return cfg.steps == 0 or cfg.init_from is not None
+        return step == cfg.steps or (cfg.eval_every > 0 and step % cfg.eval_every == 0)
 
-    def _log(self, metrics: dict[str, Any], pace: float, evaluate: bool) -> bool:
+    def _log(self, metrics: dict[str, Any], evaluate: bool) -> bool:
         """Evaluate if asked, and record the step. False if a stop cut the evaluation short."""
-        loss = None
         try:
-            if (
-                evaluate
-                and (loss := self.trainer.evaluate(self.lifeline.wants_to_stop)) is not None
-            ):
+            loss = self.trainer.evaluate(self.lifeline.wants_to_stop) if evaluate else None
+            if loss is not None:
                 metrics["val_loss"] = loss
         finally:  # the step itself happened, whatever became of its evaluation
             if self.history and len(metrics) > 1:
                 self.history.add(metrics)
-                self.console.progress(metrics, self.cfg, pace)
+                self.console.progress(metrics, self.cfg)
                 if metrics["step"] % self.cfg.log_every == 0:
                     self.lifeline.report("running", metrics["step"])
-        if "skipped" in metrics:
-            self.console.warn(f"step {metrics['step']} is skipped: its gradient is not finite")
         if not math.isfinite(loss or 0.0):
             self._diverged("the validation loss is not finite")
         return loss is not None or not evaluate

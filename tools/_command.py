@@ -36,7 +36,7 @@ def need(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError:
         raise UsageError(
-            f"this needs {package.split('.')[0]}: pip install safetensors tokenizers huggingface_hub"
+            f"{package} is missing: pip install safetensors tokenizers huggingface_hub"
         ) from None
 
 

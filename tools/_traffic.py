@@ -68,7 +68,7 @@ def _axis_names(mesh: parallel.Mesh) -> dict[Any, str]:
 
 
 def _describe(kind: str, call: dict[str, Any], axes: dict[Any, str]) -> Op:
-    group = call.get("group") or dist.group.WORLD
+    group: Any = call.get("group") or dist.group.WORLD
     members = dist.get_process_group_ranks(group)
     tensors = [value for value in call.values() if isinstance(value, torch.Tensor)]
     smallest = min((tensor.nbytes for tensor in tensors), default=0)
@@ -134,7 +134,9 @@ def recording(mesh: parallel.Mesh) -> Iterator[Record]:
     def p2p_op(function: Any, *args: Any, **kwargs: Any) -> Any:  # it insists on the real isend
         return real_op(function.__wrapped__, *args, **kwargs)
 
-    spies = {name: spy(_KINDS[name], getattr(dist, name)) for name in _KINDS if hasattr(dist, name)}
+    spies: Any = {
+        name: spy(_KINDS[name], getattr(dist, name)) for name in _KINDS if hasattr(dist, name)
+    }
     with mock.patch.multiple(dist, batch_isend_irecv=batch, P2POp=p2p_op, **spies):
         yield record
 

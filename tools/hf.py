@@ -100,7 +100,7 @@ def _read_weights(folder: Path, shape: ModelConfig) -> list[checkpoint.Box]:
         files = ["model.safetensors"]
     else:
         raise UsageError(f"{folder} has no model.safetensors: save the model again as safetensors")
-    theirs = {}
+    theirs: dict[str, torch.Tensor] = {}
     for file in files:
         try:
             theirs |= _command.need("safetensors.torch").load_file(folder / file)
@@ -168,7 +168,7 @@ def export_model(
                 files.append({})
             tensor = tensor.T.contiguous() if shard.role == "output" else tensor
             files[-1][_their_name(shard.name)] = tensor
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, tensors in enumerate(files, 1):
             part = f"-{number:05d}-of-{len(files):05d}" if len(files) > 1 else ""
             save_file(tensors, folder / f"model{part}.safetensors", {"format": "pt"})

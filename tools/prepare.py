@@ -174,7 +174,7 @@ def _prepare() -> None:
             about["end_of_text"] = parsed.token_to_id(args.end_of_text)
         if about["end_of_text"] is None:
             raise UsageError(
-                f"found no end-of-text token in {tokenizer}: name one of its tokens with --end-of-text"
+                f"found no end-of-text token in {tokenizer}: give one as --end-of-text"
             )
         dtype, stream = "<u2" if about["size"] <= 1 << 16 else "<u4", folder / "tokens.partial"
         with open(stream, "wb") as out:

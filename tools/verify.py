@@ -55,7 +55,8 @@ def _new_trainer(plan: train.Plan, mesh: parallel.Mesh) -> train.Trainer:
 
 def _observe_step(trainer: train.Trainer) -> _Step:
     """Take a step, and copy the gradients between their sum and their clipping."""
-    grads, shares, run = [], trainer.data_parallel.shares, trainer.pipeline.run
+    grads: list[tuple[str, int, Tensor]] = []
+    shares, run = trainer.data_parallel.shares, trainer.pipeline.run
 
     def run_and_look(*args: Any, **kwargs: Any) -> None:
         run(*args, **kwargs)
