@@ -25,6 +25,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -202,12 +203,16 @@ def read_tensors(path: str | Path, prefix: str = "") -> dict[str, Tensor]:
 
 def _write_file(path: Path, content: bytes | memoryview) -> dict[str, int]:
     """Return only when the content is on the disk itself, and not just in the kernel's cache."""
-    with ThreadPoolExecutor(1) as helper, open(path, "wb") as file:
-        checksum = helper.submit(zlib.crc32, content)  # while we wait for the disk
-        file.write(content)
+    checksum, size = 0, 1 << 23
+    with open(path, "wb") as file:
+        for start in range(0, len(content), size):
+            checksum = zlib.crc32(content[start : start + size], checksum)
+            file.write(content[start : start + size])
+            if sys.platform == "linux":  # sets the disk to work now, and spares the page cache
+                os.posix_fadvise(file.fileno(), 0, start + size, os.POSIX_FADV_DONTNEED)
         file.flush()
         os.fsync(file.fileno())
-        return {"bytes": file.tell(), "crc32": checksum.result()}
+    return {"bytes": len(content), "crc32": checksum}
 
 
 def _sync_folder(path: Path) -> None:
@@ -221,11 +226,11 @@ def _sync_folder(path: Path) -> None:
 
 def _write_shard(folder: Path, rank: int, snapshot: Tensor, index: list[tuple]) -> dict[str, Any]:
     """Write one rank's file, and return what the manifest must say about it."""
-    name, values = f"rank_{rank:05d}.bin", snapshot.numpy()
-    if len(values) and not (np.isfinite(values.min()) and np.isfinite(values.max())):
+    name, content = f"rank_{rank:05d}.bin", snapshot.numpy().view(np.uint8).data
+    if not snapshot.sum().isfinite():
         raise CheckpointError("the weights or the optimizer state are not finite; lower --lr")
     folder.mkdir(parents=True, exist_ok=True)
-    return {"name": name, "file": _write_file(folder / name, values.data), "index": index}
+    return {"name": name, "file": _write_file(folder / name, content), "index": index}
 
 
 def _describe(shards: list[dict[str, Any]]) -> dict[str, Any]:

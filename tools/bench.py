@@ -132,7 +132,6 @@ def _comparisons(args: Any) -> dict[str, dict[str, _Contender]]:
         "tp": {
             "DTensor": _worker(2, "dtensor", two),
             "nanoshard": _worker(2, "nanoshard", f"{two} --tp 2"),
-            "nanoshard compiled": _worker(2, "nanoshard", f"{two} --tp 2 --compile"),
         },
         "experts": {
             "dense": _worker(1, "nanoshard", one),
@@ -159,7 +158,8 @@ def _comparisons(args: Any) -> dict[str, dict[str, _Contender]]:
         }
 
     large = "--n-layer 15 --n-embd 768 --n-head 12 --seq-len 256 --device cpu"  # 10 x the weights
-    memory = f"{size} --n-layer 8 --n-head 8 --n-embd 512 --micro-batch-size 4"
+    memory = f"{size} --n-layer 8 --n-head 8 --n-embd 512"
+    memory += " --global-batch-size 8 --micro-batch-size 2"
     layouts = [(1, ""), (1, "--recompute"), (4, "--optimizer-instances 4"), (2, ""), (4, "")]
     layouts += [(2, "--tp 2"), (4, "--tp 4"), (2, "--pp 2"), (4, "--pp 4")]
     experts = "--n-expert 8 --ffn-hidden 704"
