@@ -466,9 +466,8 @@ def softmax_terms(logits: Tensor, targets: Tensor, first: int) -> Tensor:
     their log-sum-exp, and the target's logit if I hold it."""
     index = (targets - first).clamp(0, logits.shape[-1] - 1)
     logsumexp, picked = _SoftmaxTerms.apply(logits, index[..., None])
-    return torch.stack(
-        [logsumexp[..., 0], picked[..., 0] * (index + first == targets)]
-    )  # (2, B, T)
+    mine = index + first == targets
+    return torch.stack([logsumexp[..., 0], picked[..., 0] * mine])  # (2, B, T)
 
 
 def vocab_parallel_cross_entropy(terms: Tensor, tp: Group) -> Tensor:
@@ -562,6 +561,7 @@ class _GroupedLinear(torch.autograd.Function):
 def grouped_linear(
     x: Tensor, weights: Sequence[Tensor], counts: list[int], batch: MicroBatch, *, column: bool
 ) -> Tensor:
+    """`column_linear` or `row_linear`, with a weight for each run of `counts` rows."""
     return _GroupedLinear.apply(x, column, batch, counts, *weights)
 
 
@@ -589,7 +589,7 @@ class _Transfer(NamedTuple):
 
 
 def split_layers(n_layer: int, n_chunks: int) -> list[range]:
-    """Every layer exactly once. Spare layers go to the front, as the last chunk has the head."""
+    """Every layer exactly once. The last chunk, which also has the head, gets no spare one."""
     edges = [math.ceil(n_layer * chunk / n_chunks) for chunk in range(n_chunks + 1)]
     return [range(edges[chunk], edges[chunk + 1]) for chunk in range(n_chunks)]
 
@@ -617,7 +617,7 @@ def make_schedule(name: str, pp: int, n_micro: int, virtual: int = 1) -> list[li
             ahead = len(forwards)
         weights = [b._replace(kind="W") for b in backwards] if name == "zero-bubble" else []
         actions = forwards[:ahead]
-        for i in range(len(backwards) + stage):
+        for i in range(len(backwards) + stage):  # a slice past a list's end is empty
             actions += forwards[ahead + i : ahead + i + 1] + backwards[i : i + 1]
             if i >= stage:
                 actions += weights[i - stage : i - stage + 1]
@@ -699,16 +699,17 @@ class Pipeline:
     def run(self, batches: Sequence[MicroBatch], train: bool) -> None:
         """Run the micro-batches forward and, in training, leave the summed gradients in shares."""
         pp, virtual = self.pp, len(self.chunks)
+        self._last_micro = len(batches) - 1
         for event in _program(self.schedule, pp.size, len(batches), virtual, pp.rank, train):
             if isinstance(event, _Transfer):
                 self._transfer(event)
             elif event.kind == "F":
                 self._forward(event, batches[event.micro], train)
             elif event.kind == "B":
-                self._backward(event, batches[event.micro], event.micro == len(batches) - 1)
+                self._backward(event, batches[event.micro])
             else:
                 for layer in reversed(self.chunks[event.chunk]):
-                    self._weight_grads(layer, event.micro, event.micro == len(batches) - 1)
+                    self._weight_grads(layer, event.micro)
         self._wait_for_send()
         if train:
             self.data_parallel.finish_sums()
@@ -727,26 +728,26 @@ class Pipeline:
         if x is not None:
             self._mail[action._replace(chunk=action.chunk + 1)] = x.detach(), _done
 
-    def _backward(self, action: Action, batch: MicroBatch, last: bool) -> None:
+    def _backward(self, action: Action, batch: MicroBatch) -> None:
         grad = self._collect(action)
         for layer in reversed(self.chunks[action.chunk]):
             x, outputs = self._saved.pop((layer, action.micro))
             y, loss = outputs or layer(x, batch)
             # A balance loss goes backward right here, on whichever stage it arose.
-            roots = [(y, grad)] * (y is not None) + [(loss, None)] * (loss is not None)
-            torch.autograd.backward(*zip(*roots, strict=True))
+            roots = {root: seed for root, seed in [(y, grad), (loss, None)] if root is not None}
+            torch.autograd.backward(list(roots), list(roots.values()))  # type: ignore[arg-type]
             grad = None if x is None else x.grad
             self._postponed[layer, action.micro], batch.weight_grads = batch.weight_grads, []
             if self.schedule != "zero-bubble":
-                self._weight_grads(layer, action.micro, last)
+                self._weight_grads(layer, action.micro)
         if grad is not None:
             self._mail[action._replace(chunk=action.chunk - 1)] = grad, _done
 
     @torch.no_grad()
-    def _weight_grads(self, layer: nn.Module, micro: int, last: bool) -> None:
+    def _weight_grads(self, layer: nn.Module, micro: int) -> None:
         for add_weight_grad in self._postponed.pop((layer, micro)):
             add_weight_grad()
-        if last:
+        if micro == self._last_micro:
             self.data_parallel.after_last_backward(layer)
 
     def _transfer(self, transfer: _Transfer) -> None:
@@ -766,6 +767,7 @@ class Pipeline:
         sent()
 
     def _collect(self, action: Action) -> Tensor | None:
+        """The action's input, once it is here. Those at the two ends of the model have none."""
         if _waits_for(action, self.pp.size * len(self.chunks)) is None:
             return None
         x, arrived = self._mail.pop(action)

@@ -57,6 +57,7 @@ TINY = (
 )
 DENSE = "--n-kv-head 2 --tie-embeddings"
 MOE = "--n-expert 4"
+EVERYTHING = f"{MOE} --n-layer 2 --micro-batch-size 4 --tp 4 --pp 2 --ep 2 --etp 2"
 
 # --- The harness ---------------------------------------------------------------------------------
 
@@ -708,10 +709,10 @@ def test_the_learning_rate_warms_up_and_decays_to_its_minimum():
     [
         pytest.param(2, f"{MOE} --pp 2 --dtype float32", marks=quick),
         (0, f"{MOE} --optimizer muon --dtype bfloat16"),
-        (8, "--tp 2 --optimizer-instances 2"),
-        (8, "--tp 2 --optimizer-instances 2 --n-expert 8 --ep 2"),
-        (8, "--tp 4"),
-        (8, f"{MOE} --tp 4 --pp 2 --ep 2 --etp 2"),
+        (8, "--n-layer 2 --tp 2 --optimizer-instances 2"),
+        (8, "--n-layer 2 --tp 2 --optimizer-instances 2 --n-expert 8 --ep 2"),
+        (8, "--n-layer 2 --tp 4"),
+        (8, EVERYTHING),
     ],
 )
 def test_resuming_in_the_same_layout_is_exact_to_the_bit(out, ranks, flags):
@@ -739,7 +740,7 @@ def test_a_run_can_change_its_layout_at_every_step(out, optimizer):
 
 
 def test_two_launchers_of_four_ranks_stop_and_resume_exactly(out):
-    flags = f"{MOE} --tp 4 --pp 2 --ep 2 --etp 2"
+    flags = EVERYTHING
     for more in "--stop-after 3", "":
         port = free_port()
         nodes = [torchrun(4, out, flags, more, options="--nnodes 2", port=port) for _ in range(2)]
@@ -1307,6 +1308,13 @@ def test_text_gives_the_same_tokens_however_it_was_saved(tmp_path, encoding, new
     (tmp_path / ".DS_Store").write_bytes(b"\0\xff")
     first, second = tokens_of(["--data", tmp_path])
     assert bytes(first + second) == text.encode() and len(first) == 9 * len(second)
+
+
+@quick
+def test_a_runs_own_folder_inside_the_data_folder_is_not_data(tmp_path, out):
+    (tmp_path / "text.txt").write_text(TEXT)
+    run(0, out, MOE, ["--data", tmp_path], "--stop-after 3")
+    assert_same_run(run(0, out, MOE, ["--data", tmp_path]), calm(0, MOE))
 
 
 def write_tokens(path, kind, tokens):

@@ -3,7 +3,8 @@
     python train.py
     torchrun --nproc-per-node 8 train.py --tp 2 --pp 2 --ep 2 --n-expert 4
 
-Start at `Trainer.step` and `_Run.loop`, which are the algorithm. The parts, in order:
+Start at `Trainer.step` and `_Run.loop`, which are the algorithm. Parts 1, 2 and 4 look after the
+user and the files, and can be left for later.
 
     1. Flags       what can be asked for, and what is refused
     2. Data        from files to the global batch of a step
@@ -399,13 +400,8 @@ class Tokenizer(NamedTuple):
 
 _BYTES = Tokenizer({"kind": "bytes", "size": 256})
 _UNKNOWN = Tokenizer({"kind": "unknown"})
-_GPT2 = Tokenizer(  # the digest is of its vocabulary, as tools/tokenizer.py takes it
-    {
-        "kind": "huggingface",
-        "name": "openai-community/gpt2",
-        "size": 50257,
-        "digest": "71cca498f566a6fc",
-    }
+_GPT2 = Tokenizer(  # the digest is of its vocabulary, as tools/_tokenizer.py takes it
+    dict(kind="huggingface", name="openai-community/gpt2", size=50257, digest="71cca498f566a6fc")
 )
 
 
@@ -488,7 +484,7 @@ def _open_tokens(path: Path) -> _Source:
             "truncated or damaged; copy or prepare it again"
         )
     if (record := path.with_name("dataset.json")).exists():  # written by tools.prepare
-        tokenizer = _read_dataset_record(record)
+        tokenizer = _read_dataset_record(record) or tokenizer
     return _Source(path, count, functools.partial(_map, path, dtype, offset, count), tokenizer)
 
 
@@ -528,14 +524,14 @@ def _read_meta(path: Path) -> Tokenizer:
 
 
 @functools.cache
-def _read_dataset_record(path: Path) -> Tokenizer:
+def _read_dataset_record(path: Path) -> Tokenizer | None:
     try:
         dataset = json.loads(path.read_bytes())
         for name in dataset["shards"]:
             (path.parent / name).stat()  # a missing shard is an error, not less data
         return Tokenizer.load(dataset["tokenizer"], path.parent)
     except (ValueError, KeyError, TypeError):
-        return _UNKNOWN  # some other program's file
+        return None  # some other program's file
 
 
 class Tokens:
@@ -611,11 +607,13 @@ def list_files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: unicodedata.normalize("NFC", str(file)))
 
 
-def _find_splits(path: Path) -> tuple[list[Path], list[Path]]:
+def _find_splits(path: Path, out_dir: str) -> tuple[list[Path], list[Path]]:
     """The training files and the validation files, told apart by the words in their names."""
     if path.suffix == ".idx" or (not path.exists() and Path(f"{path}.idx").exists()):
         path = Path(str(path).removesuffix(".idx") + ".bin")  # Megatron names the pair by a prefix
     files = list_files(path)
+    if path.resolve() in Path(out_dir).resolve().parents:  # the run's own files are not data
+        files = [file for file in files if Path(out_dir).resolve() not in file.resolve().parents]
     files = [file for file in files if _is_tokens(file)] or files  # scripts lie beside tokens
 
     def named(*words: str) -> set[Path]:
@@ -628,30 +626,31 @@ def _find_splits(path: Path) -> tuple[list[Path], list[Path]]:
     return [file for file in files if file not in held_out], [file for file in files if file in val]
 
 
-def _open_data(cfg: Config, inherited: Tokenizer | None) -> Data:
+def _choose_files(cfg: Config) -> tuple[list[Path], list[Path]]:
     if cfg.data:
-        train_files, val_files = _find_splits(Path(cfg.data))
+        train_files, val_files = _find_splits(Path(cfg.data), cfg.out_dir)
     else:
         train_files, val_files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), []
     if cfg.val_data:
-        others, val_files = _find_splits(Path(cfg.val_data))
+        others, val_files = _find_splits(Path(cfg.val_data), cfg.out_dir)
         val_files = val_files or others
         held_out = {file.resolve() for file in val_files}
-        train_files = [
-            file for file in train_files if file.resolve() not in held_out
-        ] or train_files
+        rest = [file for file in train_files if file.resolve() not in held_out]
+        train_files = rest or train_files
     if not train_files:
-        raise UsageError(f"{cfg.data} has only validation files: add one with train in its name")
-    files = train_files + val_files
-    if (size := sum(file.stat().st_size for file in files if not _is_tokens(file))) > _MAX_TEXT:
-        raise UsageError(f"{cfg.data} is {size >> 20} MiB, and text may be 256 MiB: {_USE_PREPARE}")
-    sources = [_open_tokens(file) if _is_tokens(file) else _open_text(file) for file in files]
+        raise UsageError(f"{cfg.data} has no training files: add one with train in its name")
+    return train_files, val_files
 
+
+def _choose_vocabulary(
+    cfg: Config, sources: list[_Source], inherited: Tokenizer | None
+) -> tuple[Tokenizer, int]:
+    """The files, --vocab-size and the model of --init-from must all agree on what a token is."""
     tokenizer = sources[0].tokenizer
     for source in sources:
         if source.tokenizer.conflicts_with(tokenizer):
             raise UsageError(
-                f"{source.path} has another tokenizer ({source.tokenizer}) than {files[0]} "
+                f"{source.path} has another tokenizer ({source.tokenizer}) than {sources[0].path} "
                 f"({tokenizer}): prepare them with the same one"
             )
     if tokenizer is _GPT2 and (cfg.vocab_size or 50257) < 50257 and not inherited:
@@ -665,12 +664,24 @@ def _open_data(cfg: Config, inherited: Tokenizer | None) -> Data:
         tokenizer = inherited
     vocab_size = cfg.vocab_size or tokenizer.about.get("size")
     if vocab_size is None:
-        raise UsageError(f"{files[0]} does not say how large its vocabulary is: give --vocab-size")
+        raise UsageError(
+            f"{sources[0].path} does not say how large its vocabulary is: give --vocab-size"
+        )
     if vocab_size < tokenizer.about.get("size", 0):
         needed = tokenizer.about["size"]
         raise UsageError(
             f"{tokenizer} has {needed} tokens, not {vocab_size}: use --vocab-size {needed}"
         )
+    return tokenizer, vocab_size
+
+
+def _open_data(cfg: Config, inherited: Tokenizer | None) -> Data:
+    train_files, val_files = _choose_files(cfg)
+    files = train_files + val_files
+    if (size := sum(file.stat().st_size for file in files if not _is_tokens(file))) > _MAX_TEXT:
+        raise UsageError(f"{cfg.data} is {size >> 20} MiB, and text may be 256 MiB: {_USE_PREPARE}")
+    sources = [_open_tokens(file) if _is_tokens(file) else _open_text(file) for file in files]
+    tokenizer, vocab_size = _choose_vocabulary(cfg, sources, inherited)
 
     if val_files:
         train = Tokens(sources[: len(train_files)], vocab_size)
@@ -789,13 +800,7 @@ class _Optimizer:
                 share.weights.add_(update[share.start :][: len(share.weights)], alpha=-lr * scale)
 
 
-def start_mesh(cfg: Config) -> parallel.Mesh:
-    """Set this process up for its device, and join its groups. Call `parallel.connect` first."""
-    device = torch.device(cfg.device)
-    if cfg.device == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32
+def _use_the_cpu_well(cfg: Config) -> None:
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if ranks_here > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's blanket default
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -803,11 +808,21 @@ def start_mesh(cfg: Config) -> parallel.Mesh:
     if ranks_here > 1 and cfg.device == "cpu" and sys.platform == "linux":
         with contextlib.suppress(OSError):  # or gloo's threads interrupt the one that they wait for
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AttributeError):
         # glibc hands large freed blocks back to the kernel, and the next step faults them in again.
         mallopt = ctypes.CDLL("libc.so.6").mallopt
-        mallopt(-3, 32 << 20), mallopt(-1, 2**31 - 1)  # M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
+
+def start_mesh(cfg: Config) -> parallel.Mesh:
+    """Set this process up for its device, and join its groups. Call `parallel.connect` first."""
+    _use_the_cpu_well(cfg)
+    device = torch.device(cfg.device)
+    if cfg.device == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
     backend, timeout = "nccl" if cfg.device == "cuda" else "gloo", timedelta(seconds=cfg.timeout)
     return parallel.build_mesh(
         *((dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)),
@@ -864,13 +879,12 @@ class Trainer:
         samples = state.consumed_train_samples + np.arange(cfg.global_batch_size)
         order = shuffled(samples, self.data.train.n_windows(cfg.seq_len), cfg.seed)
         windows = self.data.train.windows(order.tolist(), cfg.seq_len)
-        batches = self._my_batches(
-            windows, len(samples), self.model.dropout_keys(cfg.seed, samples)
-        )
+        noise = self.model.dropout_keys(cfg.seed, samples)
+        batches = self._my_batches(windows, len(samples), noise)
 
         for bucket in self.data_parallel.buckets:
             bucket.grads.zero_()
-        self.pipeline.run(batches, train=True)
+        self.pipeline.run(batches, train=True)  # forward, backward, and the sums over replicas
         metrics, agreed = self._sum_reports(batches, self.data_parallel.squared_norm(), votes())
 
         state.step += 1
@@ -880,8 +894,8 @@ class Trainer:
             if 0 < cfg.grad_clip < norm + 1e-6:
                 for bucket in self.data_parallel.buckets:
                     bucket.my_grads.mul_(cfg.grad_clip / (norm + 1e-6))
-            self.optimizer.step(lr)
-            self.data_parallel.start_gathers()
+            self.optimizer.step(lr)  # my shares only
+            self.data_parallel.start_gathers()  # the others' arrive during the next forward pass
         else:
             state.skipped_train_samples += len(samples)
             metrics["skipped"] = True
@@ -909,12 +923,9 @@ class Trainer:
 
         def cut(x: Tensor) -> Sequence[Tensor]:
             x = x[mine.start : mine.stop]
-            x = (
-                x.pin_memory().to(device, non_blocking=True)
-                if device.type == "cuda"
-                else x.to(device)
-            )
-            return x.split(self._micro)
+            if device.type == "cuda":  # from pinned memory, the copy does not wait for the GPU
+                x = x.pin_memory().to(device, non_blocking=True)
+            return x.to(device).split(self._micro)
 
         scale = 1 / (n_total * self.cfg.seq_len)
         noises = itertools.repeat(None) if noise is None else cut(noise)
@@ -964,7 +975,7 @@ class Trainer:
 
 # --- 4. Logs -------------------------------------------------------------------------------------
 
-_BFLOAT16_TFLOPS = {  # dense, from NVIDIA's data sheets; the first name that matches counts
+_BFLOAT16_TFLOPS = {  # each card's peak without sparsity; the first name that matches counts
     **{"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "B200": 2250},
     **{"A100": 312, "L40S": 362, "RTX 4090": 165},
 }
@@ -1022,20 +1033,16 @@ class _History:
         # Counting launches keeps them in order on any machine.
         folder = out_dir / "tensorboard"
         folder.mkdir(exist_ok=True)
-        numbers = [
-            int(path.suffix[1:]) for path in folder.glob("events.out.tfevents." + "[0-9]" * 6)
-        ]
-        self._events = _Journal(folder / f"events.out.tfevents.{max(numbers, default=0) + 1:06d}")
+        earlier = folder.glob("events.out.tfevents." + "[0-9]" * 6)
+        number = 1 + max((int(path.suffix[1:]) for path in earlier), default=0)
+        self._events = _Journal(folder / f"events.out.tfevents.{number:06d}")
         self._event_type, self._records = event_pb2.Event, RecordWriter(self._events)
         self._event(file_version="brain.Event:2")
         self._event(step=first, session_log={"status": "START"})  # hides earlier steps >= first
         text = "\n".join(f"    {name} = {value!r}" for name, value in vars(cfg).items())
         tensor = {"dtype": "DT_STRING", "string_val": [text.encode(errors="replace")]}
-        config = {
-            "tag": "config",
-            "tensor": tensor,
-            "metadata": {"plugin_data": {"plugin_name": "text"}},
-        }
+        as_text = {"plugin_data": {"plugin_name": "text"}}
+        config = {"tag": "config", "tensor": tensor, "metadata": as_text}
         self._event(step=first, summary={"value": [config]})
 
     def _event(self, **fields: Any) -> None:
@@ -1069,7 +1076,7 @@ class _Console:
 
     def say(self, text: str, end: str = "\n") -> None:
         if not self._silent:
-            with contextlib.suppress(OSError):  # a closed terminal must not stop an emergency save
+            with contextlib.suppress(OSError):  # a closed terminal must not stop a save
                 print(("\r\x1b[K" if self._terminal else "") + text, end=end, flush=True)
 
     def warn(self, text: str) -> None:
@@ -1122,14 +1129,11 @@ def _measure(plan: Plan, mesh: parallel.Mesh, seconds: float) -> dict[str, float
     speed = cfg.global_batch_size * cfg.seq_len / seconds
     if cfg.device != "cuda":
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return {
-            "tokens_per_s": speed,
-            "memory_mb": peak / (1e6 if sys.platform == "darwin" else 1e3),
-        }
+        megabytes = peak / (1e6 if sys.platform == "darwin" else 1e3)
+        return {"tokens_per_s": speed, "memory_mb": megabytes}
     metrics = {"tokens_per_s": speed, "memory_mb": torch.cuda.max_memory_allocated() / 1e6}
-    peaks = [
-        peak for name, peak in _BFLOAT16_TFLOPS.items() if name in torch.cuda.get_device_name()
-    ]
+    card = torch.cuda.get_device_name()
+    peaks = [peak for name, peak in _BFLOAT16_TFLOPS.items() if name in card]
     if peaks and cfg.dtype == "bfloat16":  # as in PaLM's appendix B; a lookup is not a product
         lookup = 0 if cfg.tie_embeddings else shape.vocab_size * cfg.n_embd
         flops = 6 * (shape.count_parameters(active=True) - lookup)

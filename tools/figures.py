@@ -1,0 +1,171 @@
+"""Draw the pictures in docs/ from the real schedules, shards and runs."""
+
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any, NoReturn
+
+import matplotlib
+import numpy as np
+import torch
+from matplotlib import pyplot as plt
+from matplotlib.patches import Patch
+
+import parallel
+import train
+from model import ModelConfig, Transformer
+from tools import _command, bench
+
+_BLUE, _ORANGE, _GREEN, _PURPLE, _GREY = "#3b78b5", "#d9822b", "#3d9970", "#8e6bb3", "#777777"
+
+# Runs train.py, and dies without warning in step 34, three steps after its last checkpoint.
+_KILLED = """
+import os, signal, train
+step = train.Trainer.step
+def doomed(trainer, votes):
+    if trainer.state.step == 33:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return step(trainer, votes)
+train.Trainer.step = doomed
+train.main()
+"""
+
+
+def _schedules() -> Any:
+    figure, panels = plt.subplots(4, figsize=(10, 6.6), sharex=True, layout="constrained")
+    colours = {"F": _BLUE, "B": _ORANGE, "W": _GREEN}
+    for name, panel in zip(("gpipe", "1f1b", "interleaved", "zero-bubble"), panels, strict=True):
+        virtual = 2 if name == "interleaved" else 1
+        ticks = parallel.timeline(parallel.make_schedule(name, 4, 8, virtual))
+        for (kind, chunk, micro), when in ticks.items():
+            left, width = when.start / virtual, len(when) / virtual  # smaller chunks, less time
+            style = {"color": colours[kind], "alpha": 1 if chunk < 4 else 0.6, "edgecolor": "white"}
+            panel.barh(chunk % 4, width, 0.95, left, **style)
+            panel.text(left + width / 2, chunk % 4, micro, ha="center", va="center", c="w", size=8)
+        end = max(when.stop for when in ticks.values())
+        idle = 1 - sum(map(len, ticks.values())) / (4 * end)
+        panel.set_title(f"{name}: idle for {idle:.0%} of the step", loc="left")
+        panel.set(yticks=range(4), ylabel="stage", ylim=(3.5, -0.5))
+    panels[-1].set_xlabel("time, in forward passes of a stage (pale: a stage's second chunk)")
+    labels = "forward", "backward", "weight gradient, postponed"
+    handles = [Patch(color=c, label=text) for c, text in zip(colours.values(), labels, strict=True)]
+    figure.legend(handles=handles, loc="outside upper right", ncols=3, frameon=False)
+    return figure
+
+
+def _layout() -> Any:
+    shape = ModelConfig(256, 2, 4, 4, 64, 128, n_expert=4, moe_every=2)
+    whole = parallel.shards_of(Transformer(shape, 8, parallel.Mesh(torch.device("meta"))))
+    shown = sorted((s.name for s in whole), key=lambda n: (n != "embedding", n[0] != "l"))
+    shown = [name for name in shown if not name.endswith((".key", ".value", ".gate", ".down"))]
+    figure, panels = plt.subplots(1, 8, figsize=(10, 4.8), sharey=True, layout="constrained")
+    for rank, panel in enumerate(panels):
+        mesh = parallel.build_mesh(rank, 8, torch.device("meta"), tuple, tp=2, pp=2, ep=2)
+        panel.barh(range(len(shown)), 1, color="#eeeeee")
+        for share in parallel.DataParallel(Transformer(shape, 8, mesh).layers).shares:
+            shard, size = share.shard, math.prod(share.shard.shape)
+            if shard.name in shown:
+                row = shown.index(shard.name)
+                panel.barh(
+                    row, shard.param.numel() / size, left=shard.start / size, color="#a9c8e8"
+                )
+                panel.barh(row, len(share.weights) / size, left=share.start / size, color=_BLUE)
+        where = f"pp {mesh.pp.rank}, dp {mesh.dp.rank}\ntp {mesh.tp.rank}, ep {mesh.ep.rank}"
+        panel.set_title(f"rank {rank}\n{where}", size=9)
+        panel.set(xticks=[], xlim=(0, 1), yticks=range(len(shown)), yticklabels=shown)
+        panel.set(ylim=(len(shown) - 0.5, -0.5), frame_on=False)
+        panel.tick_params(length=0, labelsize=9)
+    labels = {"#a9c8e8": "rows that it holds", _BLUE: "of those, what it updates and saves"}
+    handles = [Patch(color=colour, label=text) for colour, text in labels.items()]
+    figure.legend(handles=handles, loc="outside lower right", ncols=2, frameon=False)
+    return figure
+
+
+def _losses(scratch: Path, *launches: tuple[int, str]) -> np.ndarray:
+    """One run, made by these launches in turn. All but the last are killed."""
+    flags = "--steps 60 --warmup-steps 5 --n-layer 2 --n-embd 32 --seq-len 32 --n-expert 4 "
+    flags += "--global-batch-size 8 --dropout 0.1 --dtype float64 --device cpu --eval-tokens 32"
+    out = Path(tempfile.mkdtemp(dir=scratch))
+    for number, (ranks, layout) in enumerate(launches, 1):
+        argv = [*flags.split(), *layout.split(), "--save-every", 30, "--out-dir", out]
+        script = "train.py" if number == len(launches) else scratch / "killed.py"
+        try:
+            bench.launch(ranks, [script, *argv], PYTHONPATH=str(Path(train.__file__).parent))
+        except train.RunError:
+            if number == len(launches):
+                raise
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return np.array([json.loads(line)["loss"] for line in lines])
+
+
+def _same_run() -> Any:
+    runs = {
+        "dp 2": [(2, "")],
+        "tp 2 x pp 2, zero-bubble": [(4, "--tp 2 --pp 2 --schedule zero-bubble")],
+        "dp 2 x tp 2 x pp 2, ep 2": [(8, "--tp 2 --pp 2 --ep 2")],
+        "pp 2, killed in step 34, resumed as ep 2": [(2, "--pp 2"), (2, "--ep 2")],
+    }
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "killed.py").write_text(_KILLED)
+        alone = _losses(Path(folder), (1, ""))
+        steps = np.arange(1, len(alone) + 1)
+        left.plot(steps, alone, c=_GREY, lw=1.5, label="one process")
+        for number, (label, launches) in enumerate(runs.items()):
+            losses = _losses(Path(folder), *launches)
+            style = {"c": (_BLUE, _GREEN, _PURPLE, _ORANGE)[number], "marker": "os^D"[number]}
+            left.plot(steps, losses, ls="", ms=4, markevery=(number, 4), label=label, **style)
+            right.semilogy(steps, np.abs(losses / alone - 1).clip(1e-17), ls="", ms=3, **style)
+    right.axhline(1e-9, c=_GREY, ls="--")
+    right.text(1, 1.6e-9, "what the tests allow", c=_GREY)
+    left.set(xlabel="step", title="Loss (float64, with experts and dropout)")
+    right.set(xlabel="step", title="Relative difference from one process", ylim=(4e-18, 1e-7))
+    right.set_yticks([1e-17, 1e-15, 1e-12, 1e-9], ["0", "1e-15", "1e-12", "1e-9"])
+    left.legend(frameon=False)
+    return figure
+
+
+def _race(results: Path) -> Any:
+    figure, panel = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    contenders = json.loads(results.read_text())["loss"].items()
+    for (who, runs), colour in zip(contenders, (_ORANGE, _BLUE), strict=False):
+        for run in runs:
+            seconds, losses = np.array(run["curve"]).T
+            smooth = np.convolve(losses, np.ones(20) / 20, "valid")
+            panel.plot(seconds[19:], smooth, c=colour, lw=1, label=who if run is runs[0] else None)
+            panel.plot(run["seconds"], run["val_loss"], "o", c=colour, mec="black")
+    panel.axhline(1.88, c=_GREY, ls="--", lw=1, label="1.88")
+    panel.set(xlabel="seconds since the process started", xlim=0, ylim=(1.6, 2.8))
+    panel.set_title(
+        "Training loss (mean of 20 steps); dots are validation loss at exit", loc="left"
+    )
+    panel.legend(frameon=False)
+    return figure
+
+
+def _draw() -> None:
+    parser = train.Parser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="schedules, layout, same_run, race (default: all)")
+    parser.add_argument("--out", type=Path, default=Path("docs"), help="(default: docs)")
+    parser.add_argument("--json", type=Path, help="from `tools.bench loss`; `race` needs it")
+    args = parser.parse_args()
+    figures = {"schedules": _schedules, "layout": _layout, "same_run": _same_run}
+    if args.json:
+        figures["race"] = lambda: _race(args.json)
+    if not set(args.names) <= set(figures):
+        raise train.UsageError(f"choose among {', '.join(figures)}; `race` needs --json")
+    matplotlib.use("agg")
+    plt.rcParams |= {"axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 11}
+    args.out.mkdir(exist_ok=True)
+    for name in args.names or figures:
+        figures[name]().savefig(args.out / f"{name}.png", dpi=110)
+        print(args.out / f"{name}.png")
+
+
+def main() -> NoReturn:
+    _command.run(_draw)
+
+
+if __name__ == "__main__":
+    main()
