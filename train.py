@@ -104,7 +104,7 @@ class Config:
     moe_every: int = _flag(1, "experts in every Nth layer", 1)
     moe_aux_coef: float = _flag(0.01, "weight of the balance loss")
 
-    steps: int = _flag(800, "updates in the whole run", group="batch")
+    steps: int = _flag(600, "updates in the whole run", group="batch")
     global_batch_size: int = _flag(16, "sequences in a step", 1)
     micro_batch_size: int | None = _flag(None, "sequences at a time (default: chosen to fit)", 1)
     seed: int = _flag(0, "of weights, data order and dropout")
