@@ -733,9 +733,10 @@ class Pipeline:
         for layer in reversed(self.chunks[action.chunk]):
             x, outputs = self._saved.pop((layer, action.micro))
             y, loss = outputs or layer(x, batch)
-            # A balance loss goes backward right here, on whichever stage it arose.
-            roots = {root: seed for root, seed in [(y, grad), (loss, None)] if root is not None}
-            torch.autograd.backward(list(roots), list(roots.values()))  # type: ignore[arg-type]
+            # The gradient of y . grad with respect to y is grad, which is the chain rule's next
+            # link. A balance loss joins in right here, on whichever stage it arose.
+            objective: Any = 0.0 if grad is None else torch.dot(y.flatten(), grad.flatten())
+            (objective if loss is None else objective + loss).backward()
             grad = None if x is None else x.grad
             self._postponed[layer, action.micro], batch.weight_grads = batch.weight_grads, []
             if self.schedule != "zero-bubble":
