@@ -10,6 +10,7 @@ Faults come from `patch`: Python source that runs in each rank before train.py's
 """
 
 import atexit
+import dataclasses
 import functools
 import itertools
 import json
@@ -590,8 +591,7 @@ def test_schedules_idle_no_more_than_their_papers_say(p):
             assert idle_over_busy(interleaved) == pytest.approx((p - 1) / (v * m))
 
 
-@quick
-@pytest.mark.parametrize("name", parallel.SCHEDULES)
+@pytest.mark.parametrize("name", [pytest.param("1f1b", marks=quick), *parallel.SCHEDULES[1:]])
 def test_every_schedule_is_complete_and_cannot_deadlock_on_blocking_sends(name):
     rng = random.Random(name)
     for p in range(1, 17):
@@ -664,7 +664,7 @@ def test_gradient_sums_overlap_the_backward_pass_and_gathers_the_next_forward(mo
     assert "".join(events) == first + last + "Ss" + "G" * 6
 
 
-# --- Randomness is a function of position --------------------------------------------------------
+# --- Randomness, rates and devices ---------------------------------------------------------------
 
 
 @quick
@@ -688,6 +688,26 @@ def test_dropout_drops_its_share_independently_at_each_sample_layer_and_site():
     assert masks.unique().tolist() == pytest.approx([0, 4 / 3])
     assert masks.flatten(1).mean(1).tolist() == pytest.approx([1] * 7, abs=0.01)
     assert (torch.corrcoef(masks.flatten(1)) - torch.eye(7)).abs().max() < 0.02
+
+
+@quick
+def test_mfu_is_the_share_of_the_cards_own_peak(monkeypatch):
+    cfg, shape, data = plan(["--config", ROOT / "configs/gpt_124m.toml"], "--device cpu")
+    on_gpu = train.Plan(dataclasses.replace(cfg, device="cuda"), shape, data)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
+    flops = 512 * 1024 * (6 * 123_587_328 + 12 * 12 * 768 * 1024)
+    for card, peak in ("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda name=card: name)
+        assert train._measure(on_gpu, parallel.Mesh(), 1.0)["mfu"] == pytest.approx(flops / peak)
+
+
+@quick
+def test_no_tensor_of_a_step_is_left_on_the_cpu_when_the_device_is_another():
+    one = train.Trainer(plan(TINY, "--dtype bfloat16 --recompute"), mesh_of(0, 1))
+    windows, noise = one.data.train.windows(range(8), 8), one.model.dropout_keys(0, np.arange(8))
+    (batch,) = one._my_batches(windows, 8, noise)
+    one.pipeline.run([batch], train=True)  # raises where a CPU tensor meets one on the device
+    assert batch.loss.is_meta and batch.noise.is_meta
 
 
 @quick
@@ -1472,7 +1492,7 @@ def test_every_function_flag_and_file_that_the_docs_name_exists():
     flags = {train._dashed(name) for name in train._FIELDS} | set(re.findall(r'"(--[\w-]+)"', code))
     flags |= get_args_parser()._option_string_actions.keys()
     flags |= set(re.findall(r"#SBATCH (--[\w-]+)", (ROOT / "configs/slurm.sh").read_text()))
-    flags |= {"--no-recompute", "--collect-only", "--logdir"}
+    flags |= {"--logdir"}  # TensorBoard's
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     assert len(pages) == 5
     for page in pages:

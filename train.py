@@ -109,7 +109,7 @@ class Config:
     micro_batch_size: int | None = _flag(None, "sequences at a time (default: chosen to fit)", 1)
     seed: int = _flag(0, "of weights, data order and dropout")
 
-    optimizer: Literal["adamw", "muon"] = _flag("adamw", "", group="update")
+    optimizer: Literal["adamw", "muon"] = _flag("adamw", "the update rule", group="update")
     lr: float = _flag(3e-3, "peak learning rate")
     min_lr: float | None = _flag(None, "at the last step (default: --lr / 10)")
     warmup_steps: int = _flag(50, "steps of linear warm-up")
@@ -123,13 +123,15 @@ class Config:
     pp: int = _flag(1, "pipeline stages", 1)
     ep: int = _flag(1, "ranks that split the experts", 1)
     etp: int = _flag(1, "ranks that split each expert's matrices", 1)
-    schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = _flag("1f1b", "")
+    schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = _flag("1f1b", "for --pp")
     virtual_stages: int | None = _flag(None, "chunks on a rank, if interleaved (default: 2)", 1)
     optimizer_instances: int = _flag(1, "copies of the optimizer state; 1 is ZeRO-1", 1)
     recompute: bool = _flag(False, "run each layer twice, and keep only its input in between")
 
-    device: Literal["auto", "cpu", "cuda", "mps"] = _flag("auto", "", group="system")
-    dtype: Literal["auto", "float32", "bfloat16", "float64"] = _flag("auto", "")
+    device: Literal["auto", "cpu", "cuda", "mps"] = _flag(
+        "auto", "auto: cuda if any", group="system"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float64"] = _flag("auto", "auto: the fastest")
     compile: bool = _flag(False, "fuse the element-wise functions with torch.compile")
     timeout: float = _flag(600.0, "seconds that a rank waits for the others", 1, 1e9)
 
