@@ -1305,9 +1305,8 @@ class _Run:
             self.console.say(f"finished; saved {checkpoint.latest(self.out_dir)}")
         elif self.leader:
             lifeline.report("stopped", state.step, reason=reason)
-            self.console.say(
-                f"saved and stopped at step {state.step} ({reason}); run again to go on"
-            )
+            advice = "without it " if reason == "--stop-after" else ""
+            self.console.say(f"saved at step {state.step} ({reason}); run again {advice}to go on")
 
     def _votes(self) -> list[bool]:
         """Stop? Save? Signals and clocks differ between ranks, so both are put to the vote."""
