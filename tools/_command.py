@@ -32,12 +32,14 @@ def run(task: Callable[[], None]) -> NoReturn:
 
 def need(package: str) -> Any:
     """Import one of the optional packages."""
+    remedy = "pip install safetensors 'tokenizers<1' huggingface_hub"
     try:
-        return importlib.import_module(package)
+        module = importlib.import_module(package)
     except ImportError:
-        raise UsageError(
-            f"{package} is missing: pip install safetensors tokenizers huggingface_hub"
-        ) from None
+        raise UsageError(f"{package} is missing: {remedy}") from None
+    if package == "tokenizers" and not hasattr(module.Tokenizer, "encode"):
+        raise UsageError(f"tokenizers 1.0 and later have another interface: {remedy}")
+    return module
 
 
 def fetch(name: str, patterns: list[str]) -> Path:

@@ -321,6 +321,15 @@ def test_prepare_names_a_bad_line_and_leaves_nothing(tmp_path, bpe, line):
     assert sorted(os.listdir(tmp_path)) == ["a.jsonl", "bpe"]
 
 
+@quick
+@pytest.mark.parametrize("stand_in", ["None", "type('Version1', (), {'Tokenizer': object})"])
+def test_a_missing_or_unfit_tokenizers_package_gets_the_command_to_install(tmp_path, bpe, stand_in):
+    (tmp_path / "a.txt").write_text(TEXT)
+    patch = f"sys.modules['tokenizers'] = {stand_in}"
+    job = prepare(tmp_path, [tmp_path / "a.txt"], patch=patch).fails()
+    assert "'tokenizers<1'" in job.output and len(job.output.splitlines()) == 1
+
+
 @pytest.mark.parametrize("name", ["TERM", "KILL"])
 def test_an_interrupted_prepare_leaves_nothing_that_looks_complete(tmp_path, bpe, name):
     (tmp_path / "a.txt").write_text(TEXT)
