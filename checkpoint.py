@@ -215,8 +215,8 @@ def _write_file(path: Path, content: bytes | memoryview) -> dict[str, int]:
     return {"bytes": len(content), "crc32": checksum}
 
 
-def _sync_folder(path: Path) -> None:
-    """A file's name lives in its folder, which needs an fsync of its own."""
+def _fsync(path: Path) -> None:
+    """Sync a file or a folder. A file's name lives in its folder, which needs its own fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -254,10 +254,10 @@ def _commit(folder: Path, final: Path, manifest: dict, attachments: Mapping[str,
         manifest["files"][name] = _write_file(folder / name, content)
     manifest["crc32"] = _checksum_of_manifest(manifest)
     _write_file(folder / "manifest.json", json.dumps(manifest).encode())
-    _sync_folder(folder)
+    _fsync(folder)
     os.rename(folder, final)  # the moment at which the checkpoint comes to exist
-    _sync_folder(final.parent)
-    _sync_folder(final.parent.parent)  # checkpoints/ itself may be new
+    _fsync(final.parent)
+    _fsync(final.parent.parent)  # checkpoints/ itself may be new
 
 
 def _prune(out_dir: Path, keep_last: int) -> None:

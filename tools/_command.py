@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import checkpoint
 import train
 from train import UsageError
 
@@ -67,9 +68,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for file in draft.iterdir():
-            descriptor = os.open(file, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
+            checkpoint._fsync(file)
         draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
