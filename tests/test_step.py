@@ -1,0 +1,134 @@
+"""One step: gradients, randomness, rates and devices."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+import model
+import parallel
+import support
+import train
+from harness import MOE, ROOT, TINY, mesh_of, plan, quick, trainer
+
+
+def gradients(*flags):
+    one = trainer("--grad-clip 0", *flags)
+    one.step()
+    return {shard.name: shard.grad for shard in parallel.shards_of(one.model)}
+
+
+@quick
+def test_grouped_expert_products_give_the_gradients_of_the_plain_loop(monkeypatch):
+    flags = "--n-expert 16 --global-batch-size 1 --n-layer 1 --dtype bfloat16"  # some get no token
+    calls, real = [], torch.nn.functional.grouped_mm
+    monkeypatch.setattr(
+        "torch.nn.functional.grouped_mm", lambda *a, **k: calls.append(1) or real(*a, **k)
+    )
+    grouped = gradients(flags)
+    assert len(calls) == 9
+    monkeypatch.setattr(
+        model._MixtureOfExperts,
+        "grouped",
+        property(lambda _: False, lambda *_: None),
+        raising=False,
+    )
+    plain = gradients(flags)
+    assert len(calls) == 9 and any(not grad.any() for grad in plain.values())
+    for name, grad in plain.items():
+        assert (grouped[name] - grad).abs().max() <= 0.02 * grad.abs().max(), name
+
+
+@quick
+def test_the_handwritten_backward_passes_match_finite_differences():
+    one = trainer(MOE, "--moe-every 2 --moe-aux-coef 0.5 --grad-clip 0 --lr 0 --tie-embeddings")
+
+    def objective():
+        one.state.consumed_train_samples = 0
+        line, _ = one.step()
+        return line["loss"] + 0.5 * line["aux_loss"]
+
+    objective()
+    generator = torch.Generator().manual_seed(0)
+    for shard, grad in [(s, s.grad.clone()) for s in parallel.shards_of(one.model)][::3]:
+        nudge = 1e-6 * torch.randn(grad.shape, dtype=grad.dtype, generator=generator)
+        shard.param.data += nudge
+        higher = objective()
+        shard.param.data -= 2 * nudge
+        slope = (higher - objective()) / 2
+        shard.param.data += nudge
+        assert float((grad * nudge).sum()) == pytest.approx(slope, rel=1e-4, abs=1e-14), shard.name
+
+
+@quick
+def test_muon_takes_the_steps_of_pytorchs_muon():
+    one = trainer("--optimizer muon --dtype float32")
+    shards = [s for s in parallel.shards_of(one.model) if s.role in ("input", "output")]
+    initial = [shard.param.detach().clone() for shard in shards]
+    twins = [torch.nn.Parameter(weights.clone()) for weights in initial]
+    theirs = torch.optim.Muon(twins, 0.01, 0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    torch.manual_seed(0)
+    for _ in range(3):
+        for shard, twin in zip(shards, twins, strict=True):
+            twin.grad = shard.grad.normal_().clone()
+        one.optimizer.step(0.01)
+        theirs.step()
+    for shard, twin, weights in zip(shards, twins, initial, strict=True):
+        assert (shard.param - twin).norm() < 0.05 * (twin - weights).norm()  # theirs is bfloat16
+
+
+@quick
+@pytest.mark.parametrize("n", [1, 2, 5, 16, 17, 1000])
+def test_each_epoch_visits_every_window_once_in_a_new_order(n):
+    epochs = train.shuffled(np.arange(3 * n) + 2**33 * n, n, seed=n).reshape(3, n)
+    assert (np.sort(epochs) == np.arange(n)).all()
+    assert train.shuffled(np.array([2**33 * n + n]), n, seed=n) == epochs[1, 0]
+    if n == 1000:
+        others = [np.arange(n), epochs[1], train.shuffled(np.arange(n) + 2**33 * n, n, seed=0)]
+        assert all(abs(np.corrcoef(epochs[0], other)[0, 1]) < 0.1 for other in others)
+
+
+@quick
+def test_dropout_drops_its_share_independently_at_each_sample_layer_and_site():
+    net = trainer("--dropout 0.25 --seq-len 64").model
+    batch = net.batch(torch.zeros(64, 65), 1.0, net.dropout_keys(0, np.arange(64)))
+    ones = torch.ones(64, 64, 16)
+    masks = [block._drop(ones, batch, site) for block in net.layers[1:3] for site in (0, 1)]
+    masks = torch.stack([*masks, masks[0].roll(1, 0), masks[0].roll(1, 1), masks[0].roll(1, 2)])
+    assert masks.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert masks.flatten(1).mean(1).tolist() == pytest.approx([1] * 7, abs=0.01)
+    assert (torch.corrcoef(masks.flatten(1)) - torch.eye(7)).abs().max() < 0.02
+
+
+@quick
+def test_mfu_is_the_share_of_the_cards_own_peak(monkeypatch):
+    cfg, shape, data = plan(["--config", ROOT / "configs/gpt_124m.toml"], "--device cpu")
+    on_gpu = train.Plan(dataclasses.replace(cfg, device="cuda"), shape, data)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
+    flops = 512 * 1024 * (6 * 123_587_328 + 12 * 12 * 768 * 1024)
+    for card, peak in ("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda name=card: name)
+        assert support.speed.measure(on_gpu, parallel.Mesh(), 1.0)["mfu"] == pytest.approx(
+            flops / peak
+        )
+
+
+@quick
+def test_no_tensor_of_a_step_is_left_on_the_cpu_when_the_device_is_another():
+    one = train.Trainer(plan(TINY, "--dtype bfloat16 --recompute"), mesh_of(0, 1))
+    windows, noise = one.data.train.windows(range(8), 8), one.model.dropout_keys(0, np.arange(8))
+    (batch,) = one._my_batches(windows, 8, noise)
+    one.pipeline.run([batch], train=True)  # raises where a CPU tensor meets one on the device
+    assert batch.loss.is_meta and batch.noise.is_meta
+
+
+@quick
+def test_the_learning_rate_warms_up_and_decays_to_its_minimum():
+    def rates(name):
+        cfg = plan(TINY, "--lr 1 --min-lr 0.2 --warmup-steps 2 --steps 12 --lr-schedule", name).cfg
+        return [train.learning_rate(cfg, step) for step in (1, 2, 7, 12)]
+
+    assert rates("cosine") == pytest.approx([0.5, 1, 0.6, 0.2])
+    assert rates("constant") == [0.5, 1, 1, 1]
+    assert rates("wsd") == pytest.approx([0.5, 1, 1, 0.2])
