@@ -27,6 +27,7 @@ class Tokens:
         self._sources, self.vocab_size, self._start = sources, vocab_size, start
         self._ends = list(itertools.accumulate(source.length for source in sources))
         self.length = (self._ends[-1] if stop is None else stop) - start
+        self.masked = False  # whether some targets are left out of the loss
 
     def read(self, start: int, count: int) -> np.ndarray:
         start, parts = self._start + start, []
@@ -51,6 +52,10 @@ class Tokens:
     def windows(self, numbers: Sequence[int], seq_len: int) -> np.ndarray:
         """(len(numbers), seq_len + 1): each window's inputs and, one later, its targets."""
         return np.stack([self.read(number * seq_len, seq_len + 1) for number in numbers])
+
+    def scored(self, numbers: Sequence[int], seq_len: int) -> np.ndarray:
+        """(len(numbers), seq_len): whether each of a window's targets counts in the loss."""
+        return np.ones((len(numbers), seq_len), bool)
 
     def fingerprint(self) -> str:
         """Of the tokens, not the paths. Past 16 M tokens, token files are sampled at 256 places,
