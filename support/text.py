@@ -1,33 +1,81 @@
-"""Reading text, however an editor saved it."""
+"""Reading text, however an editor saved it, and telling it from what only looks like text."""
 
 import codecs
+import io
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Literal
 
 from support.errors import UsageError
 
-MAX_TEXT = 256 << 20  # every rank holds all of the text in memory
-USE_PREPARE = "turn it into tokens with `python -m tools.prepare`"
-NOT_TEXT = {
-    ".jsonl .ndjson .json": f"is JSON: {USE_PREPARE}",
-    ".parquet .arrow": f"is a table: export it as JSON Lines, and {USE_PREPARE}",
-    ".gz": f"is compressed: unpack it, or {USE_PREPARE}",
-    ".zst .bz2 .xz .zip .7z .tar .tgz .lz4": "is compressed or an archive: unpack it first",
-}
+BLOCK = 1 << 16  # bytes that are decoded at a time
+_ARCHIVES = (".zst", ".zstd", ".bz2", ".xz", ".zip", ".7z", ".tar", ".tgz", ".lz4")
+
+
+def decode(path: Path, file: IO[bytes]) -> Iterator[str]:
+    """The same text, BOM or not and whatever its line ends, a block at a time."""
+    block = file.read(BLOCK)
+    boms = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+    encoding = boms.get(block[:2], "utf-8")
+    characters = codecs.getincrementaldecoder(encoding)()
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    offset, line = 0, 1
+    while True:
+        try:
+            text, damaged = characters.decode(block, final=not block), False
+        except UnicodeDecodeError as error:
+            text, damaged = error.object[: error.start].decode(encoding), True
+        text, nul, _ = text.partition("\0")  # the mark of binary data, or of UTF-16 with no BOM
+        piece = newlines.decode(text if offset else text.removeprefix("\ufeff"), final=not block)
+        offset += len(text.encode(encoding))
+        line += piece.count("\n")
+        if damaged or nul:
+            raise UsageError(
+                f"{path}, line {line}: not UTF-8 text (see byte offset {offset}); convert it with "
+                "`iconv -f ITS_ENCODING -t utf-8`, or move it away if it is not text"
+            )
+        yield piece
+        if not block:
+            return
+        block = file.read(BLOCK)
 
 
 def read_text(path: Path) -> str:
-    """The same text, however an editor saved it: BOM or not, and any line ends."""
-    raw = path.read_bytes()
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if utf16 else "utf-8")
-        offset = text.find("\0")  # the mark of binary data, UTF-32, or UTF-16 with no BOM
-        if offset < 0:
-            return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        offset = len(text[:offset].encode("utf-16" if utf16 else "utf-8"))
-    except UnicodeDecodeError as error:
-        offset = error.start
-    raise UsageError(
-        f"{path} is not UTF-8 text (see byte offset {offset}): convert it with "
-        "`iconv -f ITS_ENCODING -t utf-8`, or move it away if it is not text"
-    )
+    with open(path, "rb") as file:
+        return "".join(decode(path, file))
+
+
+def _name(path: Path) -> str:
+    return path.name.lower().removesuffix(".gz")
+
+
+def container(path: Path, head: bytes) -> Literal["gzip", "Parquet"] | None:
+    """What a file is packed in, by its name and its first bytes. Other packings are refused."""
+    if _name(path).endswith(_ARCHIVES):
+        raise UsageError(f"{path} is compressed or an archive: unpack it first")
+    if _name(path).endswith(".arrow"):
+        raise UsageError(f"{path} is an Arrow table: save it as Parquet, for tools.prepare")
+    if head.startswith(b"\x1f\x8b"):
+        return "gzip"
+    if head.startswith(b"PAR1\x15") or _name(path).endswith(".parquet"):
+        return "Parquet"
+    return None
+
+
+def named_as_records(path: Path) -> bool:
+    """As docs.json, docs.parquet and docs.jsonl are, and parts such as docs.jsonl.00."""
+    return bool(re.search(r"\.(json|parquet)$|\.(jsonl|ndjson)(?![a-z])", _name(path)))
+
+
+def is_json(path: Path, head: str, key: str = "text") -> bool:
+    """Whether a file that begins with `head` holds JSON records. Most names prove nothing: .jl is
+    also Julia, and `split` gives no suffix at all."""
+    if named_as_records(path):
+        return True
+    array = re.match(r'\s*\[\s*\{\s*"', head)
+    one_line = re.fullmatch(r'\s*\{ *".*\s*', head)
+    lines = re.match(r'\s*\{ *".*\n\s*\{', head)
+    if (array or one_line or lines) and re.search(rf'"({re.escape(key)}|messages)" *:', head):
+        return True
+    return bool(lines) and not _name(path).endswith(".txt")

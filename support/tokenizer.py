@@ -20,6 +20,17 @@ class Tokenizer(NamedTuple):
         known = "unknown" not in (a["kind"], b["kind"])
         return known and any(a.get(key) != b.get(key) for key in ("kind", "alphabet", "digest"))
 
+    def taught_by(self, data: "Tokenizer", chat: bool) -> "Tokenizer":
+        """A model's record after training on data with the same vocabulary. It learns to end a
+        text as the data does and, from chat data, the template that rendered it."""
+        if not data.files:
+            return self
+        about, files = self.about | {"end_of_text": data.about.get("end_of_text")}, self.files
+        if chat or not files:
+            files = {name: files[name] for name in files if name != "chat_template.jinja"}
+            files = files | data.files
+        return Tokenizer(about | {"files": sorted(files)}, files)
+
     def __str__(self) -> str:
         return self.about.get("name", self.about["kind"])
 
