@@ -14,10 +14,11 @@ A save is all or nothing, because a folder gets its name only when everything in
     rank 0:                                    | manifest, fsync, RENAME, fsync, delete old ones
                  training waits | training goes on; the ranks compare notes between steps
 
-Read it in order: 1. what is stored, 2. reading, 3. writing, 4. `Checkpointer`, which does these on
-all ranks together and decides what to resume from.
+Read it in order: 1. what is stored, 2. reading, 3. writing, 4. the emergency save's signal and
+vote, 5. `Checkpointer`, which resumes and saves on all ranks together.
 """
 
+import contextlib
 import dataclasses
 import fcntl
 import json
@@ -25,13 +26,15 @@ import math
 import os
 import re
 import shutil
+import signal
 import sys
+import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,8 +43,7 @@ from torch import Tensor
 
 # --- 1. What is stored ---------------------------------------------------------------------------
 
-FORMAT = 1
-_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+FORMAT = 2  # the newest that this code reads; a checkpoint names the oldest that can read it
 
 
 class CheckpointError(Exception):
@@ -103,13 +105,13 @@ def read_manifest(path: str | Path) -> dict[str, Any]:
     path = Path(path)
     try:
         manifest = json.loads((path / "manifest.json").read_bytes())
+        if manifest["crc32"] != _checksum_of_manifest(manifest):
+            raise _Damaged(f"{path / 'manifest.json'} does not match its checksum")
         if manifest["format"] > FORMAT:
             raise CheckpointError(
                 f"{path} has checkpoint format {manifest['format']}, and this nanoshard reads up "
                 f"to format {FORMAT}: upgrade nanoshard"
             )
-        if manifest["crc32"] != _checksum_of_manifest(manifest):
-            raise _Damaged(f"{path / 'manifest.json'} does not match its checksum")
         for name, file in manifest["files"].items():
             if (size := (path / name).stat().st_size) != file["bytes"]:
                 raise _Damaged(f"{path / name} has {size} bytes instead of {file['bytes']}")
@@ -162,13 +164,13 @@ def _by_age(out_dir: str | Path) -> list[Path]:
 
 def latest(out_dir: str | Path) -> Path | None:
     """The run's newest complete checkpoint."""
-    for path in _by_age(out_dir):
-        try:
+    listed = _by_age(out_dir)
+    for path in listed:
+        with contextlib.suppress(_Damaged):
             read_manifest(path)
-        except _Damaged:
-            continue
-        return path
-    return None
+            return path
+    # A live run may have replaced them all since we listed them.
+    return None if _by_age(out_dir) == listed else latest(out_dir)
 
 
 def locate(path: str | Path) -> Path:
@@ -182,19 +184,44 @@ def locate(path: str | Path) -> Path:
     return found
 
 
+def _flock(file: IO, how: int) -> bool:
+    """Lock a file until it is closed, or its process dies. False if its file system has no locks,
+    as on some clusters; BlockingIOError if another holds it."""
+    try:
+        fcntl.flock(file, how)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def reading(path: str | Path) -> Iterator[Path]:
+    """`locate` a checkpoint, and keep a live run from pruning it while we read."""
+    with contextlib.ExitStack() as files:
+        while True:
+            found = locate(path)
+            with contextlib.suppress(FileNotFoundError):  # pruned just now: look again
+                _flock(files.enter_context(open(found / "manifest.json", "rb")), fcntl.LOCK_SH)
+                found.stat()
+                break
+        yield found
+
+
 def read_state(path: str | Path) -> TrainState:
     return TrainState(**read_manifest(path)["state"])
 
 
 def read_tensors(path: str | Path, prefix: str = "") -> dict[str, Tensor]:
     """The whole tensors (those whose names start with `prefix`), whatever layout wrote them."""
-    manifest = verify(path)
-    tensors = {
-        name: torch.empty(stored["shape"], dtype=_DTYPES[manifest["dtype"]])
-        for name, stored in manifest["tensors"].items()
-        if name.startswith(prefix)
-    }
-    load(path, manifest, [Box(name, tuple(t.shape), 0, t.view(-1)) for name, t in tensors.items()])
+    with reading(path) as path:
+        manifest, tensors = verify(path), {}
+        for name, stored in manifest["tensors"].items():
+            if name.startswith(prefix):
+                whole = torch.empty(stored["shape"], dtype=getattr(torch, manifest["dtype"]))
+                load(path, manifest, [Box(name, tuple(whole.shape), 0, whole.view(-1))])
+                tensors[name] = whole
     return tensors
 
 
@@ -261,13 +288,58 @@ def _commit(folder: Path, final: Path, manifest: dict, attachments: Mapping[str,
 
 
 def _prune(out_dir: Path, keep_last: int) -> None:
-    for path in _by_age(out_dir)[keep_last:] if keep_last else []:
+    """Delete all but the newest, except those that have a `keep` file in them or a reader."""
+    for path in _by_age(out_dir)[keep_last:]:
         doomed = path.with_name(f".tmp_old_{path.name}")
-        os.rename(path, doomed)  # first, so that a half-deleted folder never has a valid name
-        shutil.rmtree(doomed, ignore_errors=True)
+        if not any(path.glob("keep*")):
+            with contextlib.suppress(BlockingIOError), open(path / "manifest.json", "ab") as file:
+                _flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.rename(path, doomed)  # first, so that a half-deleted one has no valid name
+            shutil.rmtree(doomed, ignore_errors=True)
 
 
-# --- 4. All ranks together -----------------------------------------------------------------------
+# --- 4. The emergency save -----------------------------------------------------------------------
+#
+#     signal   A scheduler or a user tells some ranks to stop. The handler only takes a note: it
+#              runs in the middle of a step, and the other ranks may not have been told at all.
+#     vote     Once in each step, all ranks `vote`. If any has a note, all finish that step.
+#     save     `Checkpointer.emergency_save` writes it, and waits for the commit.
+#
+# So it saves whatever leaves all ranks alive and between two updates: a signal, a time limit, the
+# launcher's death, bad data. After a crash, a hang or SIGKILL, one rank's share is gone or half
+# updated, and nothing can be saved: the next launch replays from the last checkpoint.
+
+
+class Emergency:
+    """Whether this rank wants to stop, and why."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self.deadline = math.inf  # on the monotonic clock
+
+    def listen(self, signals: Sequence[signal.Signals]) -> None:
+        for number in signals:
+            signal.signal(number, lambda number, _: self.declare(signal.Signals(number).name))
+
+    def declare(self, reason: str) -> None:
+        self.reason = self.reason or reason
+
+    def is_declared(self) -> bool:
+        if time.monotonic() > self.deadline:
+            self.declare("--time-limit")
+        return self.reason is not None
+
+
+def vote(ballots: Sequence[bool], group: Any, device: torch.device) -> list[bool]:
+    """For each question, whether any rank of `group` (None: one process) says yes."""
+    if group is None:
+        return list(ballots)
+    ayes = torch.tensor(ballots, dtype=torch.int32, device=device)
+    dist.all_reduce(ayes, group=group)
+    return [count > 0 for count in ayes.tolist()]
+
+
+# --- 5. All ranks together -----------------------------------------------------------------------
 
 
 class Checkpointer:
@@ -285,48 +357,62 @@ class Checkpointer:
         self.rank: int = group.rank() if group else 0
         self.world: int = group.size() if group else 1
         self.saved_step: int | None = None  # of the newest checkpoint that is known to be good
+        self.folder = self.out_dir  # where to write; see `lock`
         self._launch = launch  # keeps stragglers of a dead launch out of our temporary folders
-        self._damaged: list[Path] = []
+        self._damaged: list[str] = []
         self._writer = ThreadPoolExecutor(1, "checkpoint-writer")
         self._snapshot = torch.empty(0)
-        # The save under way: the writer's job, and what to do with all the ranks' results.
-        self._job: tuple[Future, Callable[[list], None]] | None = None
+        self._stages: Iterator[Future] = iter([])  # what is left of the save under way
+        self._job: Future | None = None  # the stage that the writer is at
+
+    def _attempt(self, task: Callable[[], Any]) -> Any:
+        """The task's result, or its error as a value that can be sent to the other ranks."""
+        try:
+            return task()
+        except CheckpointError as error:
+            return error
+        except OSError as error:
+            cause = str(error).replace(str(self.folder), str(self.out_dir))
+            return CheckpointError(f"rank {self.rank} cannot use {self.out_dir}: {cause}")
 
     def together(self, task: Callable[[], Any]) -> list[Any]:
         """Run `task` on every rank, and return all their results or raise one rank's error."""
-        try:
-            outcome = task()
-        except CheckpointError as error:
-            outcome = error
-        except OSError as error:
-            outcome = CheckpointError(f"rank {self.rank} cannot use {self.out_dir}: {error}")
-        outcomes = [outcome] * self.world
+        outcomes = [self._attempt(task)] * self.world
         if self.world > 1:
-            dist.all_gather_object(outcomes, outcome, self.group)
+            dist.all_gather_object(outcomes, outcomes[0], self.group)
         for outcome in outcomes:
             if isinstance(outcome, CheckpointError):
                 raise outcome
         return outcomes
 
     def on_rank_0(self, task: Callable[[], Any]) -> Any:
-        return self.together(task if self.rank == 0 else lambda: None)[0]
+        """Run `task` on rank 0, and return its result or raise its error on every rank."""
+        outcome = [self._attempt(task) if self.rank == 0 else None]
+        if self.world > 1:
+            dist.broadcast_object_list(outcome, group=self.group, group_src=0)
+        if isinstance(outcome[0], CheckpointError):
+            raise outcome[0]
+        return outcome[0]
 
     def lock(self, warn: Callable[[str], None]) -> None:
-        """Claim the folder. The kernel drops an flock with its process, so none is ever stale."""
+        """Claim the folder for this job."""
 
         def claim() -> None:
             self.out_dir.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.out_dir / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            self.lock_file = (self.out_dir / ".lock").open("ab")
             try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _flock(self.lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    warn(f"the file system of {self.out_dir} has no locks: run only one job in it")
             except BlockingIOError:
                 raise CheckpointError(
                     f"another job is running in {self.out_dir}: stop it, or use a new --out-dir"
                 ) from None
-            except OSError as error:  # some cluster file systems have no locks
-                warn(f"cannot lock {self.out_dir} ({error.strerror}): run only one job in it")
 
         self.on_rank_0(claim)
+        # If the folder is renamed, its old name may go to another job. This path follows it.
+        descriptor = self.together(lambda: os.open(self.out_dir, os.O_RDONLY))[self.rank]
+        if sys.platform == "linux":
+            self.folder = Path(f"/proc/self/fd/{descriptor}")
 
     def verify(self, path: Path) -> dict[str, Any]:
         self.together(lambda: bool(verify(path, self.rank, self.world)))
@@ -339,13 +425,12 @@ class Checkpointer:
                 manifest = self.verify(path)
             except _Damaged as damage:
                 warn(f"{path.name} is damaged ({damage.args[0]}); looking for an older one")
-                self._damaged.append(path)
+                self._damaged.append(path.name)
                 continue
-            counters = [TrainState(**manifest["state"]).state_dict() if self.rank == 0 else {}]
-            if self.world > 1:
-                dist.broadcast_object_list(counters, group=self.group, group_src=0)
+            # Every rank takes its counters from rank 0, as int64 tensors.
+            counters = self.on_rank_0(TrainState(**manifest["state"]).state_dict)
             self.saved_step = manifest["state"]["step"]
-            return path, manifest, TrainState.from_state_dict(counters[0])
+            return path, manifest, TrainState.from_state_dict(counters)
         if self._damaged:  # they stay where they are, so that the next launch stops here too
             raise CheckpointError(
                 f"every checkpoint in {self.out_dir} is damaged: restore one from a backup, or "
@@ -357,9 +442,10 @@ class Checkpointer:
         """Set aside the damaged checkpoints that `find` passed, and delete unfinished ones."""
 
         def tidy() -> None:
-            for path in self._damaged:
-                os.rename(path, path.with_name(f"damaged_{path.name}_{self._launch}"))
-            for path in (self.out_dir / "checkpoints").glob(".tmp_*"):
+            folder = self.folder / "checkpoints"
+            for name in self._damaged:
+                os.rename(folder / name, folder / f"damaged_{name}_{self._launch}")
+            for path in folder.glob(".tmp_*"):
                 shutil.rmtree(path, ignore_errors=True)
 
         self.on_rank_0(tidy)
@@ -375,33 +461,58 @@ class Checkpointer:
         """Copy the boxes and start writing them. Call `poll` until the save is over."""
         self.poll(wait=True)
         counters = {name: int(value) for name, value in state.state_dict().items()}
-        final = self.out_dir / "checkpoints" / f"step_{state.step:08d}"
-        folder = self._folder = final.with_name(f".tmp_{final.name}_{self._launch}")
-        index = [(box.name, box.shape, box.start, len(box.data)) for box in boxes if len(box.data)]
+        manifest = {"format": 1, "state": counters, **info}
+        self._stages = self._save_in_stages(boxes, manifest, attachments, before_commit)
+        self._job = next(self._stages)
+
+    def _save_in_stages(
+        self, boxes: Sequence[Box], manifest: dict, attachments: Mapping, before_commit: Callable
+    ) -> Iterator[Future]:
+        """A save, from top to bottom. At each `yield` training goes on while the writer thread
+        works, and `poll` comes back here once every rank's writer is done."""
+        step = manifest["state"]["step"]
+        final = self.folder / "checkpoints" / f"step_{step:08d}"
+        draft = final.with_name(f".tmp_{final.name}_{self._launch}")
+
+        # 1. Every rank copies its boxes. This is all that training waits for.
         snapshot = self._take_snapshot([box.data for box in boxes])
-        dtype = str(snapshot.dtype).removeprefix("torch.")
+        index = [(box.name, box.shape, box.start, len(box.data)) for box in boxes if len(box.data)]
+        manifest["dtype"] = str(snapshot.dtype).removeprefix("torch.")
+        try:
+            # 2. Every rank writes its file into a hidden folder.
+            writing = self._writer.submit(_write_shard, draft, self.rank, snapshot, index)
+            yield writing
 
-        def commit(shards: list[dict[str, Any]]) -> None:
-            if self.rank == 0:
-                before_commit()
-                manifest = {"format": FORMAT, "state": counters, "dtype": dtype, **info}
-                _commit(folder, final, manifest | _describe(shards), attachments)
-                _prune(self.out_dir, self.keep_last)
+            # 3. If any rank failed, all give up. Otherwise rank 0 learns what each one wrote.
+            self.together(lambda: bool(writing.result()))
+            shards = [writing.result()] * self.world
+            if self.world > 1:
+                arrivals = shards if self.rank == 0 else None
+                dist.gather_object(writing.result(), arrivals, group=self.group, group_dst=0)
 
-        def all_written(shards: list) -> None:
-            self._job = self._writer.submit(commit, shards), committed
+            # 4. Rank 0 adds the manifest, renames the folder, and only then deletes old ones.
+            def commit() -> None:
+                if self.rank == 0:
+                    before_commit()
+                    _commit(draft, final, manifest | _describe(shards), attachments)
+                    if self.keep_last:
+                        _prune(self.folder, self.keep_last)
 
-        def committed(_: list) -> None:
-            self.saved_step = counters["step"]
+            committing = self._writer.submit(commit)
+            yield committing
 
-        write = self._writer.submit(_write_shard, folder, self.rank, snapshot, index)
-        self._job = write, all_written
+            # 5. Every rank learns whether the checkpoint exists.
+            self.on_rank_0(committing.result)
+            self.saved_step = step
+        except CheckpointError:
+            self.on_rank_0(lambda: shutil.rmtree(draft, ignore_errors=True))
+            raise
 
     def _take_snapshot(self, tensors: list[Tensor]) -> Tensor:
-        """The only part of a save that training waits for. The buffer is kept for the next."""
+        """The buffer is kept for the next save. It is not pinned, which could double its size."""
         sizes, like = [len(tensor) for tensor in tensors], tensors[0] if tensors else self._snapshot
         if (len(self._snapshot), self._snapshot.dtype) != (sum(sizes), like.dtype):
-            self._snapshot = torch.empty(sum(sizes), dtype=like.dtype, pin_memory=like.is_cuda)
+            self._snapshot = torch.empty(sum(sizes), dtype=like.dtype)
         for place, tensor in zip(self._snapshot.split(sizes), tensors, strict=True):
             place.copy_(tensor)
         return self._snapshot
@@ -409,10 +520,15 @@ class Checkpointer:
     def poll(self, wait: bool = False) -> None:
         """Take the save under way as far as it can go now, or with `wait` to its end. If any
         rank's writer failed, raise on all; the earlier checkpoints are untouched."""
-        while self._job and (wait or all(self.together(self._job[0].done))):
-            (job, then), self._job = self._job, None
-            try:
-                then(self.together(job.result))
-            except CheckpointError:
-                self.on_rank_0(lambda: shutil.rmtree(self._folder, ignore_errors=True))
-                raise
+        while self._job and (wait or all(self.together(self._job.done))):
+            self._job = None  # a stage that raises ends the save
+            self._job = next(self._stages, None)
+
+    def emergency_save(self, state: TrainState, *contents: Any) -> None:
+        """`save`, for the last time in this launch: a stop, a failure or the run's end. There will
+        be no next try, so wait for the commit, and let a failure be the run's."""
+        with contextlib.suppress(CheckpointError):  # the save under way; this one replaces it
+            self.poll(wait=True)
+        if self.saved_step != state.step:
+            self.save(state, *contents)
+            self.poll(wait=True)

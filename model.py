@@ -5,14 +5,22 @@
     Block:  x = x + dropout(Attention(norm(x)))
             x = x + dropout(FeedForward or MixtureOfExperts(norm(x)))
 
-Read it in order: the config, randomness, the element-wise functions, the layers, and `Transformer`,
-which builds the layers that one rank holds. On a first reading, take every `all_gather` and
-`reduce_scatter` to return its input, as they do in one process; parallel.py explains them.
+Start at `Block`. On a first reading, take every `all_gather` and `reduce_scatter` to return its
+input, as they do in one process, and `column_linear` and `row_linear` to be matrix products.
+Four things are special about this model:
+
+  - A matrix that ranks should split is declared with `Setup.matrix`. Anything else that you put in
+    a layer (`nn.Linear`, `nn.LayerNorm`, `nn.Parameter`) is held whole by every rank of its stage.
+  - Layers do not return losses. `batch.add_loss` and `batch.log` take them where they arise.
+  - Weights and dropout masks are functions of their position, so no generator has state.
+  - `Transformer` builds only the layers, and the rows of them, that this rank holds.
 
 Shapes: B sequences, T positions, D model width, H hidden width, V vocabulary, E experts. Between
-layers a rank holds (B, T/tp, D). Every matrix is stored as (rows, D), and ranks split its rows.
+layers a rank holds (B, T/tp, D), and under context parallelism T stands for its T/cp positions.
+Every matrix is stored as (rows, D), and ranks split its rows.
 """
 
+import functools
 import itertools
 import math
 import zlib
@@ -31,7 +39,9 @@ from parallel import Group, Mesh, Replicas, all_gather, column_linear, reduce_sc
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The model's shape: what two runs must share to share weights."""
+    """The model's shape: what two runs must share to share weights. Give a new field the default
+    that keeps the model as it was, and older checkpoints go on loading. A flag of the same name in
+    support/flags.py sets it."""
 
     vocab_size: int
     n_layer: int
@@ -45,22 +55,25 @@ class ModelConfig:
     moe_every: int = 1
     rope_theta: float = 10000.0
     norm_eps: float = 1e-5
+    moe_norm_gates: bool = True  # scale a token's gates to sum to 1
+    head_width: int | None = None  # --head-dim, where it is not n_embd / n_head
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    rope_factor: float = 1.0  # this and the next three are Llama 3's scaling; see `_rotary_angles`
+    rope_context: int = 8192
+    rope_low_turns: float = 1.0
+    rope_high_turns: float = 4.0
 
     @property
     def head_dim(self) -> int:
-        return self.n_embd // self.n_head
+        return self.head_width or self.n_embd // self.n_head
 
     @property
     def expert_layers(self) -> range:
         return range(self.moe_every - 1, self.n_layer if self.n_expert else 0, self.moe_every)
 
     def count_parameters(self, active: bool = False) -> int:
-        """All parameters, or with `active` only those that one token meets."""
-        attention = 2 * (self.n_head + self.n_kv_head) * self.head_dim
-        dense = 3 * self.ffn_hidden
-        sparse = dense * (self.moe_top_k if active else self.n_expert) + self.n_expert
-        rows = self.n_layer * (attention + dense + 2) + len(self.expert_layers) * (sparse - dense)
-        return self.n_embd * (rows + self.vocab_size * (1 if self.tie_embeddings else 2) + 1)
+        return Transformer(self, 1, Mesh(torch.device("meta"))).count_parameters(active)
 
 
 @dataclass(kw_only=True)
@@ -68,16 +81,42 @@ class Batch(parallel.MicroBatch):
     """One micro-batch: what the layers need besides x, and what they report."""
 
     tokens: Tensor  # (B, T)
-    targets: Tensor  # (B, T); negative where a position does not count
+    targets: Tensor  # (B, T); negative where a position is not scored
     cos: Tensor  # (T, 1, head_dim)
     sin: Tensor
-    scale: float = 1.0  # 1 / the tokens of the global batch: the only division of the loss
+    scale: float | Tensor = 1.0  # 1 / the global batch's scored tokens: the loss's only division
+    per_position: float | Tensor | None = None  # 1 / all its positions, if those are more
     noise: Tensor | None = None  # (B, T/tp) dropout keys; None turns dropout off
     cache: dict[nn.Module, tuple[Tensor, Tensor]] | None = None  # earlier keys and values
-    # Reports are assigned, not added up, so that a recomputed layer does not count twice.
+    sampling: bool = False  # the head gives logits, and no loss
+
+    # What the running layer has reported, as (name, number, its weight in the loss) ...
+    entries: list[tuple[str, Tensor, float | None]] = field(default_factory=list)
+    # ... and what each layer has. These are assigned, so a recomputed layer does not count twice.
+    reports: dict[nn.Module, list[tuple[str, Tensor]]] = field(default_factory=dict)
     loss: Tensor | None = None
     balance: dict[int, Tensor] = field(default_factory=dict)  # by layer
     load: dict[int, Tensor] = field(default_factory=dict)  # by layer: (E,) tokens for each expert
+
+    def add_loss(
+        self, name: str, values: Tensor, weight: float | None = 1.0, *, scored: bool = False
+    ) -> Tensor:
+        """Log the mean of `values` under `name`, and add `weight` times that to the loss.
+
+        Give one value for each of this rank's (B, T/tp) positions, never their mean: only the
+        global batch's size is the same in every layout. If `scored`, the mean is over its scored
+        tokens, and the other values must be zero. Layers that use the same name add up.
+        """
+        if values.ndim == 0:
+            raise ValueError(f"{name} must be one value for each position: leave out the mean")
+        scale = self.scale if scored or self.per_position is None else self.per_position
+        my_part = values.sum(dtype=torch.promote_types(values.dtype, torch.float32)) * scale
+        self.entries.append((name, my_part, weight))
+        return my_part.detach()
+
+    def log(self, name: str, values: Tensor) -> None:
+        """`add_loss`, for a number that is only to be looked at."""
+        self.add_loss(name, values.detach(), weight=None)
 
 
 # --- Randomness is a function of position --------------------------------------------------------
@@ -101,21 +140,29 @@ def hash32(*numbers: Any) -> Any:
     return state
 
 
-def _normal(seed: int, name: str, start: int, stop: int) -> Tensor:
-    """Elements [start, stop) of an endless normal vector. Each block of it has its own seed, so
-    a rank draws little more than it keeps."""
+def _normal(seed: int, name: str, where: slice) -> Tensor:
+    """A slice of an endless normal vector. Each block of it has its own seed, so a rank draws
+    little more than it keeps."""
     size, key = 1 << 14, zlib.crc32(name.encode())
     blocks = [
         np.random.default_rng([seed, key, block]).standard_normal(size, dtype=np.float32)
-        for block in range(start // size, math.ceil(stop / size))
+        for block in range(where.start // size, where.stop // size + 1)
     ]
-    return torch.from_numpy(np.concatenate(blocks)[start % size :][: stop - start])
+    values = np.concatenate(blocks)[where.start % size :]
+    return torch.from_numpy(values[: where.stop - where.start])
+
+
+def _seeded(seed: int, name: str, build: Callable[[], "Layer"]) -> "Layer":
+    """Stock modules draw from torch's generator, so each layer gets one of its own."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(hash32(seed, zlib.crc32(name.encode())))
+        return build()
 
 
 # --- The element-wise functions ------------------------------------------------------------------
 #
-# These are what --compile fuses. Matrix products and collectives gain nothing from a compiler, and
-# leaving them out makes compilation the same small job in every layout.
+# --compile takes a whole block where it can. Where a block has collectives, experts or postponed
+# gradients in it, these are what it fuses.
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -148,6 +195,14 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
 
 
+def _rotary_angles(cfg: ModelConfig, positions: np.ndarray) -> Tensor:
+    speeds = cfg.rope_theta ** -(np.arange(0, cfg.head_dim, 2) / cfg.head_dim)
+    # Llama 3 lengthens its context by slowing down the pairs that turned few times in the old one.
+    turns = cfg.rope_context * speeds / (2 * math.pi)
+    speeds *= np.interp(turns, [cfg.rope_low_turns, cfg.rope_high_turns], [1 / cfg.rope_factor, 1])
+    return torch.from_numpy(positions[:, None, None] * speeds)  # (T, 1, head_dim/2)
+
+
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
@@ -161,7 +216,7 @@ def _dropout(x: Tensor, token_keys: Tensor, channel_keys: Tensor, rate: float) -
 
 
 @dataclass(frozen=True)
-class _Setup:
+class Setup:
     """What every layer needs to build itself."""
 
     cfg: ModelConfig
@@ -172,62 +227,89 @@ class _Setup:
     balance_coef: float
     fuse: Callable[[Callable], Callable]  # torch.compile, or nothing
 
+    def parameter(
+        self, name: str, shape: tuple[int, ...], role: str, split: Group, replicas: Replicas
+    ) -> nn.Parameter:
+        """My rows of a parameter that the ranks of `split` divide, and `replicas` each hold.
+
+        `name` is its name in checkpoints. `role` decides how it starts: "gain" at 1, "bias" at 0,
+        "output" (a matrix that writes to the residual stream) small, and any other normal.
+        Muon updates the "input" and "output" matrices.
+        """
+        shard = parallel.Shard(name, shape, role, split, replicas)
+        return shard.allocate(self.master, self.mesh.device)
+
     def matrix(
         self, name: str, rows: int, role: str, split: Group, replicas: Replicas
     ) -> nn.Parameter:
-        shard = parallel.Shard(name, (rows, self.cfg.n_embd), role, split, replicas)
-        return shard.allocate(self.master, self.mesh.device)
+        return self.parameter(name, (rows, self.cfg.n_embd), role, split, replicas)
+
+    def autocast(self, enabled: bool = True) -> torch.autocast:
+        """Inside this, stock modules multiply in bfloat16 if the model does."""
+        device = self.mesh.device.type.replace("meta", "cpu")  # meta has no autocast
+        return torch.autocast(device, torch.bfloat16, enabled and self.dtype == torch.bfloat16)
 
 
-class _Norm(nn.Module):
-    def __init__(self, setup: _Setup, name: str) -> None:
+class Norm(nn.Module):
+    def __init__(self, setup: Setup, name: str, width: int | None = None) -> None:
         super().__init__()
         self.eps, self.dtype = setup.cfg.norm_eps, setup.dtype
         self.rms_norm = setup.fuse(_rms_norm)
-        # Tensor-parallel ranks apply the gain to different positions, so they are replicas too.
-        shard = parallel.Shard(name, (setup.cfg.n_embd,), "gain", Group(), setup.mesh.of_whole)
-        self.gain = shard.allocate(setup.master, setup.mesh.device)
+        # Tensor-parallel ranks apply the gain to different positions or heads: they are replicas.
+        shape = (width or setup.cfg.n_embd,)
+        self.gain = setup.parameter(name, shape, "gain", Group(), setup.mesh.of_whole)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.rms_norm(x, self.gain, self.eps, self.dtype)
 
 
-class _Attention(nn.Module):
+class Attention(nn.Module):
     """Grouped-query attention. Heads do not interact, so each rank takes some whole heads."""
 
-    def __init__(self, setup: _Setup, name: str) -> None:
+    def __init__(self, setup: Setup, name: str) -> None:
         super().__init__()
         cfg, held = setup.cfg, (setup.mesh.tp, setup.mesh.of_split)
-        self.tp, self.head_dim, self.rotate = setup.mesh.tp, cfg.head_dim, setup.fuse(_rotate)
-        self.query = setup.matrix(f"{name}.query", cfg.n_embd, "input", *held)
-        self.key = setup.matrix(f"{name}.key", cfg.n_kv_head * cfg.head_dim, "input", *held)
-        self.value = setup.matrix(f"{name}.value", cfg.n_kv_head * cfg.head_dim, "input", *held)
-        self.out = setup.matrix(f"{name}.out", cfg.n_embd, "output", *held)
+        self.setup, self.rotate = setup, setup.fuse(_rotate)
+        q_rows, kv_rows = cfg.n_head * cfg.head_dim, cfg.n_kv_head * cfg.head_dim
+        self.query = setup.matrix(f"{name}.query", q_rows, "input", *held)
+        self.key = setup.matrix(f"{name}.key", kv_rows, "input", *held)
+        self.value = setup.matrix(f"{name}.value", kv_rows, "input", *held)
+        self.out = setup.matrix(f"{name}.out", q_rows, "output", *held)
+        if cfg.qkv_bias:  # as in Qwen2
+            self.query_bias = setup.parameter(f"{name}.query_bias", (q_rows,), "bias", *held)
+            self.key_bias = setup.parameter(f"{name}.key_bias", (kv_rows,), "bias", *held)
+            self.value_bias = setup.parameter(f"{name}.value_bias", (kv_rows,), "bias", *held)
+        if cfg.qk_norm:  # as in Qwen3
+            self.query_norm = Norm(setup, f"{name}.query_norm", cfg.head_dim)
+            self.key_norm = Norm(setup, f"{name}.key_norm", cfg.head_dim)
         # The CPU's fused attention is slow in bfloat16.
         self.dtype = setup.master if setup.mesh.device.type == "cpu" else setup.dtype
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T/tp, D)
-        x = all_gather(x, self.tp, dim=1)  # (B, T, D)
-        q, k, v = (
-            column_linear(x, weight, batch).unflatten(-1, (-1, self.head_dim)).to(self.dtype)
-            for weight in (self.query, self.key, self.value)
-        )  # (B, T, heads/tp, head_dim)
+        cfg, mesh = self.setup.cfg, self.setup.mesh
+        x = all_gather(x, mesh.tp, dim=1)  # (B, T, D)
+        q, k, v = (column_linear(x, weight, batch) for weight in (self.query, self.key, self.value))
+        if cfg.qkv_bias:
+            q, k, v = q + self.query_bias, k + self.key_bias, v + self.value_bias
+        q, k, v = (t.unflatten(-1, (-1, cfg.head_dim)) for t in (q, k, v))  # (B, T, heads/tp, ...)
+        if cfg.qk_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
+        q, k, v = q.to(self.dtype), k.to(self.dtype), v.to(self.dtype)
         q, k = self.rotate(q, batch.cos, batch.sin), self.rotate(k, batch.cos, batch.sin)
         if batch.cache is not None:  # sampling: first the whole prompt, then one token at a time
             past_k, past_v = batch.cache.get(self, (k[:, :0], v[:, :0]))
             k, v = batch.cache[self] = torch.cat([past_k, k], 1), torch.cat([past_v, v], 1)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        y = F.scaled_dot_product_attention(
-            q, k, v, is_causal=q.shape[2] > 1, enable_gqa=k.shape[1] < q.shape[1]
-        )
-        y = y.transpose(1, 2).flatten(2).to(x.dtype)  # (B, T, D/tp)
-        return reduce_scatter(row_linear(y, self.out, batch), self.tp, dim=1)  # (B, T/tp, D)
+        with self.setup.autocast(False):
+            y = parallel.context_parallel_attention(q, k, v, mesh.cp)  # (B, heads/tp, T, head_dim)
+        y = y.transpose(1, 2).flatten(2).to(self.setup.dtype)  # (B, T, D/tp)
+        return reduce_scatter(row_linear(y, self.out, batch), mesh.tp, dim=1)  # (B, T/tp, D)
 
 
-class _FeedForward(nn.Module):
+class SwiGLU(nn.Module):
     """SwiGLU (Shazeer 2020), or the term of it that comes from this rank's hidden units."""
 
-    def __init__(self, setup: _Setup, name: str, split: Group, replicas: Replicas) -> None:
+    def __init__(self, setup: Setup, name: str, split: Group, replicas: Replicas) -> None:
         super().__init__()
         hidden, self.swiglu = setup.cfg.ffn_hidden, setup.fuse(_swiglu)
         self.gate = setup.matrix(f"{name}.gate", hidden, "input", split, replicas)
@@ -239,125 +321,148 @@ class _FeedForward(nn.Module):
         return row_linear(self.swiglu(gate, up), self.down, batch)  # (..., H/tp) -> (..., D)
 
 
-class _MixtureOfExperts(nn.Module):
+class FeedForward(SwiGLU):
+    """A SwiGLU that all tokens go through, split over the tensor-parallel ranks."""
+
+    def __init__(self, setup: Setup, name: str) -> None:
+        super().__init__(setup, name, setup.mesh.tp, setup.mesh.of_split)
+        self.tp = setup.mesh.tp
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T/tp, D)
+        x = all_gather(x, self.tp, dim=1)  # (B, T, D)
+        y = super().forward(x, batch)  # my hidden units' term of the output
+        return reduce_scatter(y, self.tp, dim=1)  # (B, T/tp, D): the ranks' terms, summed
+
+
+class MixtureOfExperts(nn.Module):
     """Each token goes through its top k of E feed-forward networks (Mixtral, Jiang et al. 2024)."""
 
-    def __init__(self, setup: _Setup, name: str, layer: int) -> None:
+    def __init__(self, setup: Setup, name: str, layer: int) -> None:
         super().__init__()
-        cfg, mesh = self.cfg, self.mesh = setup.cfg, setup.mesh
-        self.layer = layer
+        cfg, mesh = setup.cfg, setup.mesh
+        self.setup, self.layer = setup, layer
         self.router = setup.matrix(f"{name}.router", cfg.n_expert, "router", Group(), mesh.of_whole)
         n_local = cfg.n_expert // (mesh.ep.size // mesh.etp.size)
         first = mesh.ep.rank // mesh.etp.size * n_local
-        self.experts: Any = nn.ModuleList(
-            _FeedForward(setup, f"{name}.{number}", mesh.etp, mesh.of_expert)
+        self.experts = nn.ModuleList(
+            SwiGLU(setup, f"{name}.{number}", mesh.etp, mesh.of_expert)
             for number in range(first, first + n_local)  # global numbers, in every layout
         )
-        aligned = cfg.n_embd % 8 == 0 and cfg.ffn_hidden // mesh.etp.size % 8 == 0
-        self.grouped = setup.dtype == torch.bfloat16 and aligned
 
-    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:  # (B, T/tp, D)
-        probs = F.linear(x.to(self.router.dtype), self.router).softmax(-1)  # (B, T/tp, E)
-        gates, chosen = probs.flatten(0, 1).topk(self.cfg.moe_top_k)  # (B T/tp, k)
-        y = parallel.visit_experts(
-            x.flatten(0, 1),
-            chosen,
-            gates / gates.sum(-1, keepdim=True),
-            lambda rows, counts: self._run_experts(rows, counts, batch),
-            len(self.experts),
-            self.mesh,
-        )
-        return y.view(x.shape), self._balance_loss(probs, chosen.view(len(x), -1), batch)
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T/tp, D)
+        cfg, mesh = self.setup.cfg, self.setup.mesh
+        with self.setup.autocast(False):  # in bfloat16, many scores would tie
+            scores = F.linear(x.to(self.router.dtype), self.router)  # (B, T/tp, E)
+        probs = scores.softmax(-1)
+        gates, chosen = probs.flatten(0, 1).topk(cfg.moe_top_k)  # (B T/tp, k)
+        if cfg.moe_norm_gates:
+            gates = gates / gates.sum(-1, keepdim=True)
+        self._add_balance_loss(probs, chosen.view(len(x), -1), batch)
 
-    def _run_experts(self, rows: Tensor, counts: list[int], batch: Batch) -> Tensor:
-        if not (self.grouped and len(rows)):
+        def run(rows: Tensor, counts: list[int]) -> Tensor:
             pairs = zip(self.experts, rows.split(counts), strict=True)
             return torch.cat([expert(its_rows, batch) for expert, its_rows in pairs])
 
-        def linear(x: Tensor, name: str) -> Tensor:
-            weights = [getattr(expert, name) for expert in self.experts]
-            return parallel.grouped_linear(x, weights, counts, batch, column=name != "down")
+        y = parallel.visit_experts(x.flatten(0, 1), chosen, gates, run, len(self.experts), mesh)
+        return y.view(x.shape)
 
-        return linear(self.experts[0].swiglu(linear(rows, "gate"), linear(rows, "up")), "down")
-
-    def _balance_loss(self, probs: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
+    def _add_balance_loss(self, probs: Tensor, chosen: Tensor, batch: Batch) -> None:
         """E x the sum over experts of (share of the choices) x (mean probability), which is 1 when
         the load is even (Fedus et al. 2021). It is taken for each sequence: over a micro-batch it
         would depend on how the batch was cut."""
+        cfg, mesh = self.setup.cfg, self.setup.mesh
         ones = torch.ones_like(chosen, dtype=probs.dtype)
         counts = torch.zeros_like(probs[:, 0]).scatter_add_(1, chosen, ones)  # (B, E)
         batch.load[self.layer] = counts.sum(0)
-        self.mesh.tp.all_reduce(counts)()  # the rest of each sequence is on the other tp ranks
-        loss = self.cfg.n_expert * (counts / counts.sum(1, keepdim=True) * probs.sum(1)).sum()
-        loss = loss * (batch.scale / len(self.cfg.expert_layers))
-        batch.balance[self.layer] = loss.detach()
-        return loss
+        for group in mesh.tp, mesh.cp:  # they have the rest of each sequence
+            group.all_reduce(counts)()
+        shares = counts / counts.sum(1, keepdim=True)
+        values = (shares[:, None] * probs).sum(-1) * (cfg.n_expert / len(cfg.expert_layers))
+        batch.balance[self.layer] = batch.add_loss("aux_loss", values, self.setup.balance_coef)
 
 
-class _Block(nn.Module):
-    def __init__(self, setup: _Setup, layer: int) -> None:
+class Layer(nn.Module):
+    """What a pipeline schedules: the embedding, a block or the head."""
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__()
-        name, mesh = f"layers.{layer}", setup.mesh
-        self.setup, self.dropout = setup, setup.fuse(_dropout)
-        self.attention_norm = _Norm(setup, f"{name}.attention_norm")
-        self.attention = _Attention(setup, f"{name}.attention")
-        self.ffn_norm = _Norm(setup, f"{name}.ffn_norm")
-        self.ffn = (
-            _MixtureOfExperts(setup, f"{name}.experts", layer)
-            if layer in setup.cfg.expert_layers
-            else _FeedForward(setup, f"{name}.ffn", mesh.tp, mesh.of_split)
-        )
-        channels = torch.arange(setup.cfg.n_embd)
-        self.channel_keys = [hash32(layer, site, channels).to(mesh.device) for site in range(2)]
+        self.setup = setup
 
-    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:  # (B, T/tp, D)
-        x = x + self._drop(self.attention(self.attention_norm(x), batch), batch, site=0)
-        if isinstance(self.ffn, _MixtureOfExperts):
-            y, balance = self.ffn(self.ffn_norm(x), batch)
-            loss = self.setup.balance_coef * balance
+    def __call__(self, x: Tensor | None, batch: Batch) -> tuple[Any, Any]:
+        """What `forward` returns, and beside it the loss that arose on the way, or None. A
+        pipeline runs each layer's backward pass on its own, so it needs each layer's own loss."""
+        batch.entries = []
+        with self.setup.autocast():
+            y = super().__call__(x, batch)
+        batch.reports[self] = [(name, value.detach()) for name, value, _ in batch.entries]
+        losses = [weight * value for _, value, weight in batch.entries if weight is not None]
+        return y, sum(losses) if losses else None
+
+
+class Block(Layer):
+    def __init__(self, setup: Setup, layer: int) -> None:
+        super().__init__(setup)
+        name, cfg = f"layers.{layer}", setup.cfg
+        self.attention_norm = Norm(setup, f"{name}.attention_norm")
+        self.attention = Attention(setup, f"{name}.attention")
+        self.ffn_norm = Norm(setup, f"{name}.ffn_norm")
+        if layer in cfg.expert_layers:
+            self.ffn: nn.Module = MixtureOfExperts(setup, f"{name}.experts", layer)
         else:
-            tp, loss = self.setup.mesh.tp, None
-            y = reduce_scatter(self.ffn(all_gather(self.ffn_norm(x), tp, dim=1), batch), tp, dim=1)
-        return x + self._drop(y, batch, site=1), loss
+            self.ffn = FeedForward(setup, f"{name}.ffn")
+        self._dropout, channels = setup.fuse(_dropout), torch.arange(cfg.n_embd)
+        self.channel_keys = [hash32(layer, site, channels).to(setup.mesh.device) for site in (0, 1)]
 
-    def _drop(self, x: Tensor, batch: Batch, site: int) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T/tp, D)
+        x = x + self.dropout(self.attention(self.attention_norm(x), batch), batch, site=0)
+        x = x + self.dropout(self.ffn(self.ffn_norm(x), batch), batch, site=1)
+        return x
+
+    def dropout(self, x: Tensor, batch: Batch, site: int) -> Tensor:
         if batch.noise is None:
             return x
-        return self.dropout(x, batch.noise, self.channel_keys[site], self.setup.dropout)
+        return self._dropout(x, batch.noise, self.channel_keys[site], self.setup.dropout)
 
 
-class _Embedding(nn.Module):
-    def __init__(self, setup: _Setup, table: nn.Parameter) -> None:
-        super().__init__()
+class Embedding(Layer):
+    def __init__(self, setup: Setup, table: nn.Parameter) -> None:
+        super().__init__(setup)
         self.table, self.tp = table, setup.mesh.tp
         self.rows = self.tp.span(setup.cfg.vocab_size)
 
-    def forward(self, _: None, batch: Batch) -> tuple[Tensor, None]:
-        return parallel.vocab_parallel_embedding(batch.tokens, self.table, self.rows, self.tp), None
+    def forward(self, _: None, batch: Batch) -> Tensor:  # (B, T/tp, D)
+        return parallel.vocab_parallel_embedding(batch.tokens, self.table, self.rows, self.tp)
 
 
-class _Head(nn.Module):
-    def __init__(self, setup: _Setup, table: nn.Parameter) -> None:
-        super().__init__()
-        self.norm, self.table, self.tp = _Norm(setup, "final_norm"), table, setup.mesh.tp
-        self.rows = self.tp.span(setup.cfg.vocab_size)
-        self.softmax_terms = setup.fuse(parallel.softmax_terms)
+class Head(Layer):
+    def __init__(self, setup: Setup, table: nn.Parameter) -> None:
+        super().__init__(setup)
+        self.norm, self.table, self.tp = Norm(setup, "final_norm"), table, setup.mesh.tp
+        self.first = self.tp.span(setup.cfg.vocab_size).start  # the token of my first row
 
-    def logits(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T/tp, D) -> (B, T, V/tp)
-        return column_linear(all_gather(self.norm(x), self.tp, dim=1), self.table, batch)
-
-    def forward(self, x: Tensor, batch: Batch) -> tuple[None, Tensor]:
-        terms = self.softmax_terms(self.logits(x, batch), batch.targets, self.rows.start)
-        losses = parallel.vocab_parallel_cross_entropy(terms, self.tp)  # (B, T/tp)
-        counted = batch.targets.chunk(self.tp.size, dim=1)[self.tp.rank] >= 0
-        loss = (losses * counted).sum() * batch.scale
-        batch.loss = loss.detach()
-        return None, loss
+    def forward(self, x: Tensor, batch: Batch) -> Tensor | None:  # (B, T/tp, D)
+        x = all_gather(self.norm(x), self.tp, dim=1).to(self.setup.dtype)  # (B, T, D)
+        if batch.sampling:
+            return column_linear(x, self.table, batch)  # the logits
+        # For a loss they are never all made at once. To change them, see `head_terms`.
+        fuse = self.setup.fuse
+        terms = parallel.head_terms(x, self.table, batch.targets, self.first, batch, fuse)
+        logsumexp, target_logit = parallel.vocab_parallel_terms(terms, self.tp)  # (B, T/tp) each
+        scored = batch.targets.chunk(self.tp.size, dim=1)[self.tp.rank] >= 0
+        batch.loss = batch.add_loss("loss", (logsumexp - target_logit) * scored, scored=True)
+        return None
 
 
 class Transformer(nn.Module):
     """The layers, and the pieces of their weights, that this rank holds. They hold no values
-    until `initialize` or a checkpoint fills them. `parallel.Pipeline` trains them."""
+    until `initialize` or a checkpoint fills them. In one process it is an ordinary module:
+
+        net = Transformer(ModelConfig(256, 2, 4, 4, 64, 192), seq_len=32)
+        net.initialize(seed=0, std=0.02)
+        net(tokens, targets=targets).backward()
+
+    train.py never calls `forward`: `parallel.Pipeline` runs the layers one by one.
+    """
 
     def __init__(
         self,
@@ -374,66 +479,117 @@ class Transformer(nn.Module):
         super().__init__()
         self.cfg, self.seq_len = cfg, seq_len
         self.master = torch.promote_types(dtype, torch.float32)
-        setup = self._setup = _Setup(cfg, mesh, dtype, self.master, dropout, balance_coef, fuse)
+        setup = self._setup = Setup(cfg, mesh, dtype, self.master, dropout, balance_coef, fuse)
 
         # Tied tables are one parameter with one name, whose replicas are on both end stages.
-        tables: dict[str, nn.Parameter] = {}
-
+        @functools.cache
         def table(name: str) -> nn.Parameter:
-            name, held = (
-                ("embedding", mesh.of_tied) if cfg.tie_embeddings else (name, mesh.of_split)
-            )
-            if name not in tables:
-                tables[name] = setup.matrix(name, cfg.vocab_size, "table", mesh.tp, held)
-            return tables[name]
+            replicas = mesh.of_tied if cfg.tie_embeddings else mesh.of_split
+            return setup.matrix(name, cfg.vocab_size, "table", mesh.tp, replicas)
 
-        spans = parallel.split_layers(cfg.n_layer, mesh.pp.size * virtual_stages)
+        self._builders: dict[str, Callable[[], Layer]] = {}  # by the layer's global name
         self.chunks: dict[int, list[nn.Module]] = {}
+        spans = parallel.split_layers(cfg.n_layer, mesh.pp.size * virtual_stages)
         for chunk in range(mesh.pp.rank, len(spans), mesh.pp.size):
-            layers = self.chunks[chunk] = [_Block(setup, layer) for layer in spans[chunk]]
+            layers = self.chunks[chunk] = []
             if chunk == 0:
-                layers.insert(0, _Embedding(setup, table("embedding")))
+                layers.append(self._build("embedding", Embedding, table("embedding")))
+            layers += [self._build(f"layers.{number}", Block, number) for number in spans[chunk]]
             if chunk == len(spans) - 1:
-                layers.append(_Head(setup, table("head")))
+                name = "embedding" if cfg.tie_embeddings else "head"
+                layers.append(self._build("head", Head, table(name)))
         self.layers: Any = nn.ModuleList(itertools.chain(*self.chunks.values()))
 
-        speeds = cfg.rope_theta ** -(np.arange(0, cfg.head_dim, 2) / cfg.head_dim)
-        angles = torch.from_numpy(np.arange(seq_len)[:, None, None] * speeds)  # (T, 1, head_dim/2)
+        # Angles and dropout go by a token's place in the whole sequence, not in my part of it.
+        self._positions = np.concatenate(parallel.zigzag(seq_len, mesh.cp))
+        angles = _rotary_angles(cfg, self._positions)
         self._cos = torch.cat([angles.cos(), angles.cos()], -1).to(self.master).to(mesh.device)
         self._sin = torch.cat([-angles.sin(), angles.sin()], -1).to(self.master).to(mesh.device)
+
+    def _build(self, name: str, kind: Callable[..., Layer], argument: Any) -> Layer:
+        """A layer, in which every parameter that was not declared becomes a replicated one."""
+        mesh = self._setup.mesh
+        self._builders[name] = functools.partial(kind, self._setup, argument)
+        layer = _seeded(0, name, self._builders[name]).to(mesh.device, self.master)
+        for path, param in layer.named_parameters(prefix=name):
+            if not hasattr(param, "shard"):
+                shard = parallel.Shard(path, tuple(param.shape), "stock", Group(), mesh.of_whole)
+                shard.attach(param)
+            if mesh.shard_weights:  # keep only the shape, until a bucket gives it a share
+                param.data = param.new_empty(()).expand_as(param)
+        return layer
 
     @torch.no_grad()
     def initialize(self, seed: int, std: float) -> None:
         """Every weight is a function of the seed, its parameter's name and its place in that."""
         for shard in parallel.shards_of(self):
-            if shard.role == "gain":
-                shard.param.fill_(1.0)
-                continue
-            # The branches that add into the residual stream start nearly silent.
-            scale = std / (4 * self.cfg.n_layer) if shard.role == "output" else std
-            shard.param.view(-1).copy_(_normal(seed, shard.name, shard.start, shard.stop) * scale)
+            values, where = shard.stored()
+            if shard.role in ("gain", "bias"):
+                values.fill_(1.0 if shard.role == "gain" else 0.0)
+            elif shard.role != "stock":
+                # The branches that add into the residual stream start nearly silent.
+                scale = std / (4 * self.cfg.n_layer) if shard.role == "output" else std
+                values.copy_(_normal(seed, shard.name, where) * scale)
+        # Stock parameters start as their constructors say: build the layer again, from this seed.
+        for (name, build), layer in zip(self._builders.items(), self.layers, strict=True):
+            if stock := [shard for shard in parallel.shards_of(layer) if shard.role == "stock"]:
+                fresh = dict(_seeded(seed, name, build).named_parameters(prefix=name))
+                for shard in stock:
+                    values, where = shard.stored()
+                    values.copy_(fresh[shard.name].flatten()[where])
+
+    def count_parameters(self, active: bool = False) -> int:
+        """Those that this rank holds, or with `active` only those that one token meets."""
+        parameters = set(self.parameters())
+        for module in self.modules():
+            if active and isinstance(module, MixtureOfExperts):
+                parameters -= set(module.experts[self.cfg.moe_top_k :].parameters())
+        return sum(param.numel() for param in parameters)
 
     def dropout_keys(self, seed: int, samples: np.ndarray) -> Tensor | None:
         """One key for each of my tokens, from the global numbers of their sequences."""
         if self._setup.dropout == 0:
             return None
-        positions = np.array(self._setup.mesh.tp.span(self.seq_len))
+        positions = self._positions[self._setup.mesh.tp.span(len(self._positions))]
         return torch.from_numpy(hash32(seed, samples[:, None], positions))  # (B, T/tp)
 
-    def batch(self, windows: Tensor, scale: float, noise: Tensor | None = None) -> Batch:
-        """A micro-batch from (B, T + 1) tokens. A row of -1 is padding, and adds no loss."""
+    def batch(
+        self,
+        windows: Tensor,  # (B, T + 1) tokens; a row of -1 is padding, and adds no loss
+        scale: float | Tensor,
+        noise: Tensor | None = None,
+        scored: Tensor | None = None,  # (B, T): which targets count (default: all)
+    ) -> Batch:
         tokens, targets = windows[:, :-1], windows[:, 1:]
+        if scored is not None:
+            targets = targets.where(scored, -1)
+        mine = parallel.zigzag(tokens.shape[1], self._setup.mesh.cp)
+        tokens = torch.cat([tokens[:, piece.start : piece.stop] for piece in mine], dim=1)
+        targets = torch.cat([targets[:, piece.start : piece.stop] for piece in mine], dim=1)
         return Batch(
             tokens=tokens, targets=targets, cos=self._cos, sin=self._sin, scale=scale, noise=noise
         )
 
-    @torch.no_grad()
-    def forward(self, tokens: Tensor, cache: dict | None = None) -> Tensor:
-        """(B, T) tokens -> (B, T, V) logits, for using a model in one process. To go on from
-        earlier calls, pass the same `cache` (at first an empty dict) and one new token."""
+    def forward(
+        self, tokens: Tensor, cache: dict | None = None, *, targets: Tensor | None = None
+    ) -> Tensor:
+        """(B, T) tokens -> the mean loss on `targets`, of which negative ones are not scored.
+        Without them, (B, T, V) logits and no gradients; to go on from earlier calls, pass the same
+        `cache` (at first an empty dict) and the new tokens."""
         start = next(iter(cache.values()))[0].shape[1] if cache else 0
         cos, sin = (table[start : start + tokens.shape[1]] for table in (self._cos, self._sin))
-        batch, x = Batch(tokens=tokens, targets=tokens, cos=cos, sin=sin, cache=cache), None
-        for layer in self.layers[:-1]:
-            x, _ = layer(x, batch)
-        return self.layers[-1].logits(x, batch)
+        batch = Batch(tokens=tokens, targets=tokens, cos=cos, sin=sin, cache=cache)
+        if targets is None:
+            batch.sampling = True
+        else:
+            batch.targets, batch.per_position = targets, 1 / tokens.numel()
+            batch.scale = 1 / (targets >= 0).sum(dtype=self.master).clamp(min=1)
+            if self.training and self._setup.dropout:
+                batch.noise = torch.randint_like(tokens, 2**32, dtype=torch.int64)
+        x: Any = None
+        total: Any = 0.0
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not batch.sampling):
+            for layer in self.layers:
+                x, loss = layer(x, batch)
+                total = total if loss is None else total + loss
+        return x if batch.sampling else total

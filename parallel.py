@@ -5,26 +5,41 @@ Read it in order; each part uses only those above it.
     1. Groups and the mesh    who talks to whom
     2. Shards                 which piece of each parameter a rank holds
     3. Data parallelism       summing gradients, and the sharded optimizer (ZeRO-1)
-    4. Tensor parallelism     splitting each matrix, the sequence and the vocabulary
-    5. Expert parallelism     sending tokens to the ranks that hold their experts
-    6. Pipeline parallelism   splitting the layers: four schedules and one executor
+    4. Sharded weights        holding a layer's weights only while it runs (ZeRO-3)
+    5. Tensor parallelism     splitting each matrix, and the vocabulary
+    6. Context parallelism    splitting each sequence, attention included
+    7. Expert parallelism     sending tokens to the ranks that hold their experts
+    8. Pipeline parallelism   splitting the layers: four schedules and one executor
+    9. Joining                how torchrun's processes find each other; skip it
 
 One rule makes every layout agree with one process: each rank computes a part of the loss,
 already divided by the global token count, and the loss is the sum of all parts. From there on
 everything is a sum. Nothing in this file averages.
 
+Five words, from large to small. Take one matrix under --tp 2, on four ranks:
+
+    the matrix   |--------------------------------|
+    shard        |---ranks 0, 2---|---ranks 1, 3--|   the rows that a rank computes with
+    share        |--- 0 --|-- 2 --|--- 1 --|-- 3 -|   the part of those that it updates and saves
+
+    replicas     the ranks that have the same shard, here 0 and 2; they sum their gradients
+    bucket       a layer's shards laid end to end, so that one collective serves them all
+    box          a share as checkpoint.py sees it: a name and a range of numbers
+
 Shapes: B sequences, T positions, D model width, V vocabulary, E experts.
 """
 
+import contextlib
 import functools
 import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 import torch.distributed as dist
@@ -82,7 +97,12 @@ class Group:
             return scatter(mine, rows.view(-1), group=self.handle, async_op=True).wait
         terms = torch.empty_like(rows)
         arrived = self.all_to_all(terms, rows)
-        return lambda: (arrived(), torch.sum(terms, dim=0, out=rows[self.rank]))
+
+        def add_up() -> None:
+            arrived()
+            torch.sum(terms, dim=0, out=rows[self.rank])
+
+        return add_up
 
     def span(self, n: int) -> range:
         """My part of n things, dealt out as evenly as possible."""
@@ -112,10 +132,12 @@ class Mesh:
     pp: Group = Group()  # different layers
     ep: Group = Group()  # different experts or slices of experts: ep x etp ranks
     etp: Group = Group()  # same experts, different rows of each matrix
-    of_split: Replicas = Replicas()  # who holds my rows of a matrix: dp
-    of_whole: Replicas = Replicas()  # who holds a norm or a router: dp x tp
-    of_tied: Replicas = Replicas()  # who holds my rows of a tied embedding: dp x both end stages
-    of_expert: Replicas = Replicas()  # who holds my slice of an expert: dp x tp / (ep x etp)
+    of_split: Replicas = Replicas()  # who holds my rows of a matrix: dp x cp
+    of_whole: Replicas = Replicas()  # who holds a norm, a router or a stock module: dp x cp x tp
+    of_tied: Replicas = Replicas()  # who holds my rows of a tied embedding: those of both ends
+    of_expert: Replicas = Replicas()  # who holds my slice of an expert: dp x cp x tp / (ep x etp)
+    cp: Group = Group()  # same weights and sequences, different positions
+    shard_weights: bool = False  # ZeRO-3
 
 
 def build_mesh(
@@ -125,17 +147,19 @@ def build_mesh(
     new_group: Callable[[list[int]], Any],
     *,
     tp: int = 1,
+    cp: int = 1,
     pp: int = 1,
     ep: int = 1,
     etp: int = 1,
     optimizer_instances: int = 1,
+    shard_weights: bool = False,
 ) -> Mesh:
     """Lay the ranks out as a grid, and make a group along each of its axes.
 
     tp varies fastest, because it talks most and neighbouring ranks share a machine. The experts'
     grid is the same ranks folded another way ("parallel folding", Liu et al. 2025).
     """
-    dense = torch.arange(world).view(pp, -1, tp)  # (pp, dp, tp)
+    dense = torch.arange(world).view(pp, -1, cp, tp)  # (pp, dp, cp, tp)
     sparse = torch.arange(world).view(pp, -1, ep * etp)  # (pp, expert-dp, ep x etp)
 
     def along_last_axis(name: str, grid: Tensor) -> Group:
@@ -149,57 +173,34 @@ def build_mesh(
 
     made: dict[str, Replicas] = {}  # two names for the same ranks get one set of groups
 
-    def replicas(name: str, grid: Tensor, across_stages: bool = False) -> Replicas:
+    def replicas(name: str, grid: Tensor, n_stages: int = 1) -> Replicas:
+        """The ranks along the grid's last axis, folded into (copies, sharers)."""
         key = str(grid.flatten(0, -2).tolist())
         if key not in made:
-            grid = grid.unflatten(-1, (math.gcd(optimizer_instances, grid.shape[-1]), -1))
-            groups = along_last_axis(name, grid), along_last_axis(name, grid.mT)
-            made[key] = Replicas(*groups, across_stages)
+            # Stages run at different times, so none can gather sharded weights from another.
+            n_copies = optimizer_instances * (n_stages if shard_weights else 1)
+            grid = grid.unflatten(-1, (math.gcd(n_copies, grid.shape[-1]), -1))
+            sharers, copies = along_last_axis(name, grid), along_last_axis(name, grid.mT)
+            made[key] = Replicas(sharers, copies, across_stages=n_stages > 1)
         return made[key]
 
-    ends = dense[sorted({0, pp - 1})]  # the first and the last stage
+    same_rows = dense.flatten(1, 2).mT  # (pp, tp, dp x cp)
+    ends = same_rows[sorted({0, pp - 1})]  # the first and the last stage
     return Mesh(
         device,
         world=along_last_axis("world", dense.flatten()),
-        dp=along_last_axis("dp", dense.mT),
+        dp=along_last_axis("dp", dense.movedim(1, -1)),
+        cp=along_last_axis("cp", dense.movedim(2, -1)),
         tp=along_last_axis("tp", dense),
         pp=along_last_axis("pp", dense.movedim(0, -1)),
         ep=along_last_axis("ep", sparse),
         etp=along_last_axis("etp", sparse.view(-1, etp)),
-        of_split=replicas("dp", dense.mT),
+        of_split=replicas("dp", same_rows),
         of_whole=replicas("dp", dense.flatten(1)),
-        of_tied=replicas("tied", ends.flatten(0, 1).T, across_stages=pp > 1),
+        of_tied=replicas("tied", ends.movedim(0, 1).flatten(1), n_stages=len(ends)),
         of_expert=replicas("dp", sparse.mT),
+        shard_weights=shard_weights,
     )
-
-
-def connect(timeout: timedelta) -> str:
-    """Join the ranks that torchrun started, and return a name that is unique to this launch.
-
-    The default group is gloo on every device: it carries only small Python objects.
-    """
-    launch = uuid.uuid4().hex[:12]
-    if "WORLD_SIZE" not in os.environ:
-        return launch
-    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
-    # After a restart the store still holds the dead workers' addresses, so each launch needs its
-    # own key prefix. Launchers do not agree on the restart count; instead every rank posts a
-    # fresh random question, and rank 0 answers all that it sees with its own name.
-    if rank == 0:
-        deadline = time.monotonic() + timeout.total_seconds()
-        while store.add(f"{launch}/answered", 0) < world - 1:
-            if time.monotonic() > deadline:
-                raise dist.DistStoreError("some ranks did not join within --timeout")
-            for peer in range(1, world):
-                store.set(f"answer/{store.get(f'question/{peer}').decode()}", launch)
-            time.sleep(0.01)
-    else:
-        store.set(f"question/{rank}", launch)
-        launch = store.get(f"answer/{launch}").decode()
-        store.add(f"{launch}/answered", 1)
-    store = dist.PrefixStore(launch, store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
-    return launch
 
 
 # --- 2. Shards -----------------------------------------------------------------------------------
@@ -208,12 +209,13 @@ def connect(timeout: timedelta) -> str:
 class Shard:
     """A rank's piece of one parameter, and all that anyone needs to know about it.
 
-    Parameters are only ever cut between rows. So a piece is a box of the simplest kind, the range
-    [start, stop) of the flattened whole, and moving between layouts is intersecting ranges.
+    Parameters are only ever cut between rows. So a piece is the range [start, stop) of the
+    flattened whole, and moving between layouts is intersecting ranges.
     """
 
-    param: nn.Parameter  # the piece itself, from `allocate`
+    param: nn.Parameter  # the piece itself
     grad: Tensor  # its gradient, from `Bucket`
+    only_share: "Share | None" = None  # with sharded weights, all that stays of it between uses
 
     def __init__(
         self, name: str, shape: tuple[int, ...], role: str, split: Group, replicas: Replicas
@@ -222,15 +224,23 @@ class Shard:
         self.role = role  # what the model uses it for
         self.split = split  # who holds the other rows
         self.replicas = replicas  # who holds these rows too
-        self.rows = split.span(shape[0])
+        self.rows = split.span(shape[0] if shape else 1)
         self.start = self.rows.start * math.prod(shape[1:])
         self.stop = self.rows.stop * math.prod(shape[1:])
 
     def allocate(self, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
         shape = (len(self.rows), *self.shape[1:])
-        self.param = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
-        vars(self.param)["shard"] = self
-        return self.param
+        return self.attach(nn.Parameter(torch.empty(shape, dtype=dtype, device=device)))
+
+    def attach(self, param: nn.Parameter) -> nn.Parameter:
+        self.param, vars(param)["shard"] = param, self
+        return param
+
+    def stored(self) -> tuple[Tensor, slice]:
+        """The numbers that this rank stores, flat, and their place in the flattened whole."""
+        if share := self.only_share:
+            return share.weights, slice(share.start, share.start + len(share.weights))
+        return self.param.detach().view(-1), slice(self.start, self.stop)
 
 
 def shards_of(module: nn.Module) -> list[Shard]:
@@ -256,68 +266,123 @@ class Share(NamedTuple):
 
 
 class Bucket:
-    """Parameters with the same replicas, laid end to end so that one collective serves them all."""
+    """Parameters with the same replicas, laid end to end so that one collective serves them all.
+    Each parameter, and its gradient, becomes a view into the bucket."""
 
-    def __init__(self, shards: list[Shard]) -> None:
-        self.replicas = shards[0].replicas
+    def __init__(self, shards: list[Shard], dtype: torch.dtype | None = None) -> None:
+        self.shards, self.replicas = shards, shards[0].replicas
         sharers = self.replicas.sharers
         width = math.ceil(sum(shard.param.numel() for shard in shards) / sharers.size)
         self.weights = shards[0].param.new_zeros(sharers.size, width)  # row r is rank r's share
         self.grads = torch.zeros_like(self.weights)
-        self.my_grads = self.grads[sharers.rank]
-        self.shares: list[Share] = []
-        self._pending: _Wait = _done
+        self.my_weights, self.my_grads = self._my_row(self.weights), self._my_row(self.grads)
+        # The weights in the products' dtype: in bfloat16 a copy, and otherwise the same tensor.
+        self.casts, self.casts_are_stale = self.weights.to(dtype=dtype), True
+        self._pending: list[_Wait] = []
 
-        weights, grads, begin = self.weights.view(-1), self.grads.view(-1), 0
+        self.shares: list[Share] = []
+        weights, grads, casts = map(self.views, (self.weights, self.grads, self.casts))
+        begin = -sharers.rank * width  # where each shard begins, counted from the start of my row
         for shard in shards:
-            param, end = shard.param, begin + shard.param.numel()
-            param.data = weights[begin:end].view_as(param)
-            param.grad = shard.grad = grads[begin:end].view_as(param)
-            low, high = (min(max(r * width, begin), end) for r in (sharers.rank, sharers.rank + 1))
-            start = shard.start + low - begin
-            self.shares.append(Share(shard, start, weights[low:high], grads[low:high]))
-            begin = end
+            param = shard.param
+            param.data, param.grad, shard.grad = weights[shard], grads[shard], grads[shard]
+            if self.casts is not self.weights:
+                vars(param)["cast"] = casts[shard]
+            mine = slice(max(begin, 0), max(begin + param.numel(), 0))  # what lies in my row
+            start = shard.start + mine.start - begin
+            self.shares.append(Share(shard, start, self.my_weights[mine], self.my_grads[mine]))
+            begin += param.numel()
+
+    def _my_row(self, rows: Tensor) -> Tensor:
+        return rows[self.replicas.sharers.rank]
+
+    def views(self, rows: Tensor) -> dict[Shard, Tensor]:
+        """Each shard's place in a tensor that is laid out like this bucket."""
+        sizes = [shard.param.numel() for shard in self.shards]
+        pieces = zip(self.shards, rows.view(-1)[: sum(sizes)].split(sizes), strict=True)
+        return {shard: piece.view_as(shard.param) for shard, piece in pieces}
 
     def start_sum(self) -> None:
         """Start summing the gradients; after `wait`, `my_grads` is complete."""
         sharers, copies, _ = self.replicas
         if sharers.size == 1:  # plain data parallelism
-            self._pending = copies.all_reduce(self.my_grads)
+            self._pending.append(copies.all_reduce(self.my_grads))
         else:
-            scattered = sharers.reduce_scatter(self.grads)
-            self._pending = lambda: (scattered(), copies.all_reduce(self.my_grads)())
+            self._pending += [sharers.reduce_scatter(self.grads), self.sum_over_copies]
+
+    def sum_over_copies(self) -> None:
+        self.replicas.copies.all_reduce(self.my_grads)()
 
     def start_gather(self) -> None:
         """Start fetching the other ranks' updated shares; after `wait`, `weights` is complete."""
-        self._pending = self.replicas.sharers.all_gather(self.weights)
+        self._pending.append(self.replicas.sharers.all_gather(self.weights))
 
     def wait(self) -> None:
-        pending, self._pending = self._pending, _done
-        pending()
+        while self._pending:
+            self._pending.pop(0)()
+
+    def cast(self) -> None:
+        """Cast the weights once, and not for every product of every micro-batch."""
+        if self.casts_are_stale and self.casts is not self.weights:
+            _resize(self.casts, self.casts.nbytes).copy_(self.weights)
+        self.casts_are_stale = False
+
+
+def _resize(x: Tensor, nbytes: int) -> Tensor:
+    """Give x memory, or take it away. Its views follow, even those that autograd has saved.
+    Autograd does not count writes to the result as changes of x."""
+    if x.untyped_storage().nbytes() != nbytes:
+        x.untyped_storage().resize_(nbytes)
+    return x.data
 
 
 class DataParallel:
     """All of a rank's buckets, a few for each layer, so that talking can overlap computing: a
     layer's gradients travel during the backward pass of the layer before it, and its new weights
-    during the forward pass of those before it."""
+    during the forward pass of those before it. `Pipeline` calls the methods in their order here."""
 
-    def __init__(self, layers: Iterable[nn.Module]) -> None:
+    _bucket_type = Bucket
+
+    def __init__(self, layers: Iterable[nn.Module], dtype: torch.dtype | None = None) -> None:
         self._of_layer: dict[nn.Module, list[Bucket]] = {}
+        self._used_by: dict[nn.Module, list[Any]] = {}  # those, and the bucket of a tied weight
         self._summing: list[Bucket] = []
-        seen: set[Shard] = set()  # a tied weight goes with its first layer, the last in backward
+        home: dict[Shard, Bucket] = {}  # a tied weight's is its first layer, the last in backward
         for layer in layers:
             by_replicas: dict[Replicas, list[Shard]] = {}
             for shard in shards_of(layer):
-                if shard not in seen:
-                    seen.add(shard)
+                if shard not in home:
                     by_replicas.setdefault(shard.replicas, []).append(shard)
-            self._of_layer[layer] = [Bucket(shards) for shards in by_replicas.values()]
+            self._of_layer[layer] = [self._bucket_type(s, dtype) for s in by_replicas.values()]
+            home |= {shard: bucket for bucket in self._of_layer[layer] for shard in bucket.shards}
+            self._used_by[layer] = list(dict.fromkeys(home[shard] for shard in shards_of(layer)))
         self.buckets = [bucket for buckets in self._of_layer.values() for bucket in buckets]
         self.shares = [share for bucket in self.buckets for share in bucket.shares]
 
+    def zero_grad(self) -> None:
+        for bucket in self.buckets:
+            bucket.grads.zero_()
+
+    def begin(self, visits: list[nn.Module]) -> None:
+        """A step or an evaluation begins. It will run these layers, forward or backward."""
+        self._visits = deque(visits)
+        for bucket in self.buckets:
+            bucket.casts_are_stale = True
+
+    @contextlib.contextmanager
+    def weights_of(self, layer: nn.Module) -> Iterator[None]:
+        """A layer runs inside this, forward or backward."""
+        self.before_forward(layer)
+        yield
+
     def before_forward(self, layer: nn.Module) -> None:
-        for bucket in self._of_layer[layer]:
+        for bucket in self._used_by[layer]:
             bucket.wait()
+            bucket.cast()
+
+    def after_backward(self, layer: nn.Module, last: bool) -> None:
+        if last:  # until the last micro-batch, gradients add up where they are
+            self.after_last_backward(layer)
 
     def after_last_backward(self, layer: nn.Module) -> None:
         # The two ends of a pipeline finish at different times, so what they share has to wait.
@@ -345,7 +410,87 @@ class DataParallel:
         return sum((torch.dot(grads, grads) for grads in mine), self.buckets[0].grads.new_zeros(()))
 
 
-# --- 4. Tensor parallelism -----------------------------------------------------------------------
+# --- 4. Sharded weights --------------------------------------------------------------------------
+#
+# ZeRO-3 (Rajbhandari et al. 2020), which PyTorch calls FSDP. The same two collectives as above, at
+# other times: a rank keeps only its shares, and a whole layer exists only while it runs.
+#
+#     forward:   all-gather, run, free
+#     backward:  all-gather, run, free, reduce-scatter
+#
+# That is 1/n of the memory for three transfers in each micro-batch, where ZeRO-1 has two in a step.
+
+
+class _ShardedBucket(Bucket):
+    _gathered: bool
+
+    def __init__(self, shards: list[Shard], dtype: torch.dtype | None = None) -> None:
+        super().__init__(shards, dtype)
+        for share in self.shares:
+            share.shard.only_share = share
+            share.shard.param.grad = None  # autograd will make one, and `start_sum` take it away
+            del share.shard.grad
+        self.grads = self.my_grads  # there are no others
+        self.free()
+
+    def _my_row(self, rows: Tensor) -> Tensor:
+        return super()._my_row(rows).clone()  # it outlives the other rows
+
+    def start_gather(self) -> None:
+        if not self._gathered:
+            _resize(self.weights, self.weights.nbytes)[self.replicas.sharers.rank] = self.my_weights
+            super().start_gather()
+            self._gathered = self.casts_are_stale = True
+
+    def free(self) -> None:
+        """Dropping our references would free nothing: autograd holds the weights for the backward
+        pass. So the tensors stay, and lose their memory until the next gather."""
+        _resize(self.weights, 0)
+        _resize(self.casts, 0)
+        self._gathered = False
+
+    def start_sum(self) -> None:
+        """Move the gradients that exist into one tensor, and add its sum to my share."""
+        sharers, rows = self.replicas.sharers, self.my_grads.new_zeros(self.weights.shape)
+        for shard, place in self.views(rows).items():
+            if shard.param.grad is not None:
+                place.copy_(shard.param.grad)
+                shard.param.grad = None
+        self._pending.append(sharers.reduce_scatter(rows))
+        self._pending.append(lambda: self.my_grads.add_(rows[sharers.rank]))
+
+
+class ShardedDataParallel(DataParallel):
+    _bucket_type = _ShardedBucket
+
+    @contextlib.contextmanager
+    def weights_of(self, layer: nn.Module) -> Iterator[None]:
+        self._visits.popleft()
+        needed = self._used_by[layer]
+        upcoming = self._used_by[self._visits[0]] if self._visits else []
+        for bucket in needed:  # on their way already, unless this is the first layer to run
+            bucket.start_gather()
+        self.before_forward(layer)
+        for bucket in upcoming:  # these travel while this layer computes
+            bucket.start_gather()
+        yield
+        for bucket in needed:
+            if bucket not in upcoming:
+                bucket.free()
+
+    def after_backward(self, layer: nn.Module, last: bool) -> None:
+        self._sum(self._used_by[layer])
+
+    def finish_sums(self) -> None:
+        self._sum([])
+        for bucket in self.buckets:  # hybrid sharding, and the two ends of a tied embedding
+            bucket.sum_over_copies()
+
+    def start_gathers(self) -> None:
+        """There is nothing to do after an update: each layer gathers its own when it runs."""
+
+
+# --- 5. Tensor parallelism -----------------------------------------------------------------------
 #
 # Megatron's split (Shoeybi et al. 2019): in `down(f(up(x)))` each rank computes some of the hidden
 # units, from its rows of `up`, and multiplies them by its rows of `down`. The results add up to
@@ -398,41 +543,61 @@ def reduce_scatter(x: Tensor, group: Group, dim: int) -> Tensor:
 class MicroBatch:
     """What travels with a micro-batch through the layers. The model adds its own fields."""
 
-    weight_grads: list[Callable[[], object]] = field(default_factory=list)  # yet to be computed
+    # These are `Pipeline`'s business. Without one, the layers are ordinary modules.
+    use_casts: bool = False  # the buckets' casts are up to date
+    postpone: bool = False  # zero-bubble: leave the matrices' gradients in `weight_grads`
+    weight_grads: list[Callable[[], object]] = field(default_factory=list)
+
+
+def _cast(weight: Tensor, dtype: torch.dtype, batch: MicroBatch) -> Tensor:
+    """The weight's values in the dtype of the products."""
+    if batch.use_casts and hasattr(weight, "cast"):
+        return weight.cast
+    return weight.detach().to(dtype)
 
 
 class _Linear(torch.autograd.Function):
     """x @ weight, with the two halves of its backward pass taken apart. The layer before waits
-    only for the input's gradient. The weight's is left in `batch.weight_grads`, for the schedule
-    to run when it likes, and is added straight into the bucket."""
+    only for the input's gradient, so the weight's can be left in the list `later`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, transpose: bool, batch: MicroBatch) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.weight, ctx.transpose, ctx.batch = weight, transpose, batch
-        return x @ (weight.T if transpose else weight).to(x.dtype)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, cast: Tensor, transpose: bool, later: list | None
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, cast)
+        ctx.transpose, ctx.later = transpose, later
+        return x @ (cast.T if transpose else cast)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (x,), weight = ctx.saved_tensors, ctx.weight
-        a, b = (dy, x.detach()) if ctx.transpose else (x.detach(), dy)
-        a, b = a.flatten(0, -2).T, b.flatten(0, -2)  # the weight's gradient is a @ b
-        ctx.batch.weight_grads.append(functools.partial(_add_product, weight.grad, a, b))
-        return dy @ (weight if ctx.transpose else weight.T).to(dy.dtype), None, None, None
+        x, weight, cast = ctx.saved_tensors
+        dx = dy @ (cast if ctx.transpose else cast.T).to(dy.dtype)
+        x, dy = x.detach().flatten(0, -2).to(dy.dtype), dy.flatten(0, -2)
+        a, b = (dy.T, x) if ctx.transpose else (x.T, dy)  # the weight's gradient is a @ b
+        if ctx.later is None:
+            return dx, a @ b, None, None, None
+        ctx.later.append(functools.partial(_add_to_grad, weight, a, b))
+        return dx, None, None, None, None
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return total.addmm_(a, b) if a.dtype == total.dtype else total.add_(a @ b)
+def _add_to_grad(weight: Tensor, a: Tensor, b: Tensor) -> None:
+    grad = (a @ b).to(weight.dtype)
+    weight.grad = grad if weight.grad is None else weight.grad.add_(grad)
+
+
+def _linear(x: Tensor, weight: Tensor, batch: MicroBatch, transpose: bool) -> Tensor:
+    later = batch.weight_grads if batch.postpone and weight.is_leaf else None
+    return _Linear.apply(x, weight, _cast(weight, x.dtype, batch), transpose, later)
 
 
 def column_linear(x: Tensor, weight: Tensor, batch: MicroBatch) -> Tensor:
     """(..., D) x (H/tp, D) -> (..., H/tp): my columns of the output, each complete."""
-    return _Linear.apply(x, weight, True, batch)
+    return _linear(x, weight, batch, transpose=True)
 
 
 def row_linear(x: Tensor, weight: Tensor, batch: MicroBatch) -> Tensor:
     """(..., H/tp) x (H/tp, D) -> (..., D): all of the output, but only my term of its sum."""
-    return _Linear.apply(x, weight, False, batch)
+    return _linear(x, weight, batch, transpose=False)
 
 
 def vocab_parallel_embedding(tokens: Tensor, table: Tensor, rows: range, tp: Group) -> Tensor:
@@ -443,40 +608,134 @@ def vocab_parallel_embedding(tokens: Tensor, table: Tensor, rows: range, tp: Gro
     return reduce_scatter(x, tp, dim=1)  # (B, T/tp, D)
 
 
-class _SoftmaxTerms(torch.autograd.Function):
-    """The gradient of a log-sum-exp is the softmax, and that of picking one logit is one-hot.
-    Written out, the two share one tensor as large as the logits; autograd would make five."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(logits, index)
-        wide = torch.promote_types(logits.dtype, torch.float32)
-        picked = logits.gather(-1, index).to(wide)
-        return picked - logits.log_softmax(-1, dtype=wide).gather(-1, index), picked
-
-    @staticmethod
-    def backward(ctx: Any, d_logsumexp: Tensor, d_picked: Tensor) -> Any:
-        logits, index = ctx.saved_tensors
-        grad = logits.softmax(-1, dtype=d_picked.dtype).mul_(d_logsumexp)
-        return grad.scatter_add_(-1, index, d_picked).to(logits.dtype), None
+# Cross-entropy is log-sum-exp(logits) - the target's logit. Both "terms" can be taken of any part
+# of the vocabulary, and merged afterwards. So ranks exchange two numbers for each token, never the
+# logits. And a rank can go through its own part in blocks, as if each were a smaller rank.
 
 
 def softmax_terms(logits: Tensor, targets: Tensor, first: int) -> Tensor:
-    """All that cross-entropy needs from my (B, T, V/tp) logits, which start at token `first`:
-    their log-sum-exp, and the target's logit if I hold it."""
-    index = (targets - first).clamp(0, logits.shape[-1] - 1)
-    logsumexp, picked = _SoftmaxTerms.apply(logits, index[..., None])
-    mine = index + first == targets
-    return torch.stack([logsumexp[..., 0], picked[..., 0] * mine])  # (2, B, T)
+    """The log-sum-exp of (..., n) logits that start at token `first`, and the target's logit if it
+    is among them."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    index = (targets - first).clamp(0, logits.shape[-1] - 1)[..., None]
+    picked = logits.gather(-1, index)[..., 0]
+    logsumexp = picked - logits.log_softmax(-1).gather(-1, index)[..., 0]  # the fastest way to it
+    return torch.stack([logsumexp, picked * (index[..., 0] + first == targets)])  # (2, ...)
+
+
+def _softmax_terms_backward(logits: Tensor, targets: Tensor, d_terms: Tensor) -> Tensor:
+    """The gradient of a log-sum-exp is the softmax, and that of picking one logit is one-hot."""
+    d_logsumexp, d_picked = d_terms
+    index = targets.clamp(0, logits.shape[-1] - 1)
+    grad = logits.softmax(-1, dtype=d_terms.dtype).mul_(d_logsumexp[:, None])
+    grad.scatter_add_(-1, index[:, None], (d_picked * (index == targets))[:, None])
+    return grad.to(logits.dtype)
+
+
+def _merge(terms: Tensor) -> Tensor:  # (parts, 2, ...) -> (2, ...)
+    return torch.stack([terms[:, 0].logsumexp(0), terms[:, 1].sum(0)])
+
+
+class _TermsInBlocks(torch.autograd.Function):
+    """`softmax_terms(x @ table.T)` for each block of the table's rows. The logits are a model's
+    largest activation; this way their float32 copies and gradients exist for one block at a time,
+    which also fits in a cache."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, table: Tensor, cast: Tensor, targets: Tensor, fuse: Callable
+    ) -> Tensor:
+        ctx.rows, ctx.fuse, ctx.dtype = 1024 if x.is_cpu else 8192, fuse, table.dtype
+        terms, kept = [], []
+        for number, block in enumerate(cast.split(ctx.rows)):
+            logits = x @ block.T  # (N, rows)
+            terms.append(fuse(softmax_terms)(logits, targets - number * ctx.rows, 0))
+            kept.append(logits if ctx.needs_input_grad[0] else None)
+        ctx.save_for_backward(x, cast, targets, *kept)
+        return torch.stack(terms)  # (blocks, 2, N)
+
+    @staticmethod
+    def backward(ctx: Any, d_terms: Tensor) -> Any:
+        x, cast, targets, *kept = ctx.saved_tensors
+        dx, d_table = torch.zeros_like(x, dtype=ctx.dtype), torch.empty_like(cast, dtype=ctx.dtype)
+        for number, logits in enumerate(kept):
+            rows = slice(number * ctx.rows, (number + 1) * ctx.rows)
+            grad = ctx.fuse(_softmax_terms_backward)(logits, targets - rows.start, d_terms[number])
+            dx += grad @ cast[rows]
+            d_table[rows] = grad.T @ x
+        return dx, d_table, None, None, None
+
+
+def head_terms(
+    x: Tensor, table: Tensor, targets: Tensor, first: int, batch: MicroBatch, fuse: Callable
+) -> Tensor:
+    """A faster and smaller `softmax_terms(column_linear(x, table, batch), targets, first)`."""
+    cast = _cast(table, x.dtype, batch)
+    blocks = _TermsInBlocks.apply(x.flatten(0, 1), table, cast, targets.flatten() - first, fuse)
+    return _merge(blocks).view(2, *targets.shape)  # (2, B, T)
+
+
+def vocab_parallel_terms(terms: Tensor, tp: Group) -> Tensor:
+    """From my part's (2, B, T) terms, those of the whole vocabulary at my T/tp positions."""
+    everyones = all_gather(terms[None], tp, dim=0)  # (tp, 2, B, T)
+    return _merge(everyones.chunk(tp.size, dim=-1)[tp.rank])  # (2, B, T/tp)
 
 
 def vocab_parallel_cross_entropy(terms: Tensor, tp: Group) -> Tensor:
-    """The loss at my T/tp positions. Two numbers for each token travel, never the logits."""
-    terms = all_gather(terms[None], tp, dim=0).chunk(tp.size, dim=-1)[tp.rank]  # (tp, 2, B, T/tp)
-    return terms[:, 0].logsumexp(0) - terms[:, 1].sum(0)  # (B, T/tp)
+    logsumexp, target_logit = vocab_parallel_terms(terms, tp)
+    return logsumexp - target_logit  # (B, T/tp)
 
 
-# --- 5. Expert parallelism -----------------------------------------------------------------------
+# --- 6. Context parallelism ----------------------------------------------------------------------
+#
+# Each rank takes T/cp positions of every sequence through all the layers. Only attention looks at
+# other positions, so there the keys and values are all-gathered (as in Llama 3, Meta 2024); with
+# grouped queries they are small. A late position has more to attend to than an early one, so the
+# sequence is cut into 2 cp pieces, dealt out zig-zag. Every rank then has the same work:
+#
+#     piece   0 1 2 3 4 5
+#     rank    0 1 2 2 1 0
+
+
+def zigzag(seq_len: int, cp: Group) -> list[range]:
+    """My positions, in the order in which I hold them."""
+    if cp.size == 1:
+        return [range(seq_len)]
+    n = seq_len // (2 * cp.size)
+    return [range(piece * n, (piece + 1) * n) for piece in (cp.rank, 2 * cp.size - 1 - cp.rank)]
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Fused attention of (B, heads, n, head_dim) queries, which are the last n of m positions."""
+    n, m, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+    if group > 1 and q.dtype == torch.float32 and not q.is_cpu:  # no fused kernel has groups there
+        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
+    attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=group > 1)
+    if n == m:
+        return attend(q, k, v, is_causal=True)
+    if not q.is_cpu:
+        from torch.nn.attention.bias import causal_lower_right  # a slow import
+
+        return attend(q, k, v, causal_lower_right(n, m))
+    # The CPU's kernel wants an (n, m) mask. With the queries in reverse, each row is the one above
+    # it moved left, so the rows can be overlapping views of one vector.
+    mask = F.pad(q.new_zeros(m), (0, n - 1), value=-math.inf).unfold(0, m, 1)
+    return attend(q.flip(2), k, v, mask).flip(2)
+
+
+def context_parallel_attention(q: Tensor, k: Tensor, v: Tensor, cp: Group) -> Tensor:
+    """Attention of my (B, heads, T/cp, head_dim) positions to all that come before them."""
+    if cp.size == 1:
+        return causal_attention(q, k, v)
+    pieces = all_gather(torch.stack([k, v]), cp, dim=3).chunk(2 * cp.size, dim=3)  # 0 5 1 4 2 3
+    k, v = torch.cat(pieces[0::2] + pieces[1::2][::-1], dim=3)  # 0 1 2 3 4 5
+    ys = []
+    for queries, where in zip(q.chunk(2, dim=2), zigzag(k.shape[2], cp), strict=True):
+        ys.append(causal_attention(queries, k[:, :, : where.stop], v[:, :, : where.stop]))
+    return torch.cat(ys, dim=2)
+
+
+# --- 7. Expert parallelism -----------------------------------------------------------------------
 #
 # Each rank holds E/ep experts, and tokens travel to them and back (GShard, Lepikhin et al. 2020).
 # Expert tensor parallelism needs nothing new. An expert is a sum over its hidden units, so its
@@ -492,7 +751,8 @@ def all_to_all(x: Tensor, group: Group, receive: list[int], send: list[int]) -> 
         return out
 
     there = functools.partial(exchange, receive, send)
-    return _Collective.apply(x, there, functools.partial(exchange, send, receive))
+    back = functools.partial(exchange, send, receive)
+    return _Collective.apply(x, there, back)
 
 
 def visit_experts(
@@ -506,66 +766,40 @@ def visit_experts(
     """Sort, all-to-all, compute, all-to-all, add up. No token is dropped, and a rank that gets
     none goes through the same motions with empty tensors, forward and backward."""
     ep, etp = mesh.ep, mesh.etp.size
+    # Sort. A token makes a trip to each slice of each of its experts.
     ranks = (chosen // n_local)[..., None] * etp + torch.arange(etp, device=x.device)  # (N, k, etp)
     slots = (ranks * n_local + (chosen % n_local)[..., None]).flatten()  # (rank, its expert)
-    order = slots.argsort(stable=True)
-    tokens = order // (chosen.shape[1] * etp)
+    order = slots.argsort(stable=True)  # the trips, by destination
+    tokens = order // (chosen.shape[1] * etp)  # whose trip each is
     sending = slots.bincount(minlength=ep.size * n_local).view(ep.size, n_local)
     rows = x.index_select(0, tokens)  # (N k etp, D)
     if ep.size == 1:
         rows = experts(rows, sending[0].tolist())
     else:
-        arriving = torch.empty_like(sending)  # arriving[r, e] rows come from rank r for expert e
+        # Tell each rank how much is coming: arriving[r, e] rows from rank r, for my expert e.
+        arriving = torch.empty_like(sending)
         ep.all_to_all(arriving, sending)()
         send, receive = sending.sum(1).tolist(), arriving.sum(1).tolist()
+        # The rows arrive by sender, and the experts want them by expert.
         expert_of_row = torch.arange(n_local, device=x.device).repeat(ep.size)
         by_expert = expert_of_row.repeat_interleave(arriving.flatten()).argsort(stable=True)
-        rows = all_to_all(rows, ep, receive, send).index_select(0, by_expert)
+        rows = all_to_all(rows, ep, receive, send).index_select(0, by_expert)  # there
         rows = experts(rows, arriving.sum(0).tolist())
-        rows = all_to_all(rows.index_select(0, by_expert.argsort()), ep, send, receive)
+        rows = all_to_all(rows.index_select(0, by_expert.argsort()), ep, send, receive)  # and back
+    # Add up each token's results, weighted by its gates.
     rows = rows * gates.flatten().index_select(0, order // etp)[:, None]
     return rows.new_zeros(x.shape).index_add_(0, tokens, rows)  # (N, D)
-
-
-class _GroupedLinear(torch.autograd.Function):
-    """`_Linear` for all of a rank's experts in one kernel: the first `counts[0]` rows of x meet
-    the first weight, and so on. It needs bfloat16, and widths that are multiples of 8."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, transpose: bool, batch: MicroBatch, counts: list[int], *weights: Tensor
-    ) -> Tensor:
-        ends = torch.tensor(counts).cumsum(0, dtype=torch.int32).to(x.device, non_blocking=True)
-        stack = torch.stack(weights).to(x.dtype)
-        ctx.save_for_backward(x, ends, stack)
-        ctx.weights, ctx.transpose, ctx.batch, ctx.counts = weights, transpose, batch, counts
-        return F.grouped_mm(x, stack.mT if transpose else stack, offs=ends)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        (x, ends, stack), dy = ctx.saved_tensors, dy.contiguous()
-        a, b = (dy, x.detach()) if ctx.transpose else (x.detach(), dy)
-        weights, counts = ctx.weights, ctx.counts
-
-        def add_weight_grads() -> None:
-            grads = F.grouped_mm(a.T, b, offs=ends)
-            for weight, grad, count in zip(weights, grads, counts, strict=True):
-                if count:
-                    weight.grad += grad
-
-        ctx.batch.weight_grads.append(add_weight_grads)
-        dx = F.grouped_mm(dy, stack if ctx.transpose else stack.mT, offs=ends)
-        return dx, None, None, None, *[None] * len(weights)
 
 
 def grouped_linear(
     x: Tensor, weights: Sequence[Tensor], counts: list[int], batch: MicroBatch, *, column: bool
 ) -> Tensor:
     """`column_linear` or `row_linear`, with a weight for each run of `counts` rows."""
-    return _GroupedLinear.apply(x, column, batch, counts, *weights)
+    pairs = zip(x.split(counts), weights, strict=True)
+    return torch.cat([_linear(rows, weight, batch, transpose=column) for rows, weight in pairs])
 
 
-# --- 6. Pipeline parallelism ---------------------------------------------------------------------
+# --- 8. Pipeline parallelism ---------------------------------------------------------------------
 #
 # The layers are cut into chunks, and chunk c lives on stage c % pp. A schedule is data: for each
 # stage, the list of what it does. With 2 stages and 3 micro-batches, 1F1B is
@@ -573,7 +807,8 @@ def grouped_linear(
 #     stage 0:  F0 F1 .. .. B0--- F2 B1--- .. B2---
 #     stage 1:  .. F0 B0--- F1 B1--- F2 B2---
 
-SCHEDULES = ("1f1b", "gpipe", "interleaved", "zero-bubble")
+Schedule = Literal["1f1b", "gpipe", "interleaved", "zero-bubble"]
+SCHEDULES = get_args(Schedule)
 
 
 class Action(NamedTuple):
@@ -613,16 +848,28 @@ def make_schedule(name: str, pp: int, n_micro: int, virtual: int = 1) -> list[li
         forwards = [Action("F", c, m) for micros in rounds for c in chunks for m in micros]
         backwards = [Action("B", c, m) for micros in rounds for c in chunks[::-1] for m in micros]
         ahead = pp - 1 - stage + (virtual - 1) * len(rounds[0])
-        if name == "gpipe":
-            ahead = len(forwards)
-        weights = [b._replace(kind="W") for b in backwards] if name == "zero-bubble" else []
-        actions = forwards[:ahead]
-        for i in range(len(backwards) + stage):  # a slice past a list's end is empty
-            actions += forwards[ahead + i : ahead + i + 1] + backwards[i : i + 1]
-            if i >= stage:
-                actions += weights[i - stage : i - stage + 1]
-        schedule.append(actions)
+        n_warm_up = len(forwards) if name == "gpipe" else min(ahead, len(forwards))
+        n_steady = len(forwards) - n_warm_up
+
+        actions = forwards[:n_warm_up]  # 1. warm-up: forwards only
+        for i in range(n_steady):  # 2. steady state: one forward, one backward
+            actions += [forwards[n_warm_up + i], backwards[i]]
+        actions += backwards[n_steady:]  # 3. drain: backwards only
+
+        schedule.append(_add_weight_passes(actions, stage) if name == "zero-bubble" else actions)
     return schedule
+
+
+def _add_weight_passes(actions: list[Action], delay: int) -> list[Action]:
+    """Give each B its W, `delay` Bs later."""
+    result, owed = [], []
+    for action in actions:
+        result.append(action)
+        if action.kind == "B":
+            owed.append(action._replace(kind="W"))
+            if len(owed) > delay:
+                result.append(owed.pop(0))
+    return result + owed
 
 
 def _waits_for(action: Action, n_chunks: int) -> Action | None:
@@ -637,17 +884,17 @@ def timeline(schedule: list[list[Action]]) -> dict[Action, range]:
     n_chunks = 1 + max(action.chunk for action in everything)
     cost = {"F": 1, "B": 1 if any(action.kind == "W" for action in everything) else 2, "W": 1}
     ticks: dict[Action, range] = {}
-    clock, position = [0] * len(schedule), [0] * len(schedule)
-    while len(ticks) < len(everything):
-        placed = len(ticks)
-        for stage, actions in enumerate(schedule):
-            for action in actions[position[stage] : position[stage] + 1]:
-                needed = _waits_for(action, n_chunks)
-                if needed is None or needed in ticks:
-                    start = max(clock[stage], ticks[needed].stop if needed else 0)
-                    clock[stage], position[stage] = start + cost[action.kind], position[stage] + 1
-                    ticks[action] = range(start, clock[stage])
-        if len(ticks) == placed:
+    queues, clock = [deque(actions) for actions in schedule], [0] * len(schedule)
+    while any(queues):
+        n_placed = len(ticks)
+        for stage, queue in enumerate(queues):
+            needed = _waits_for(queue[0], n_chunks) if queue else None
+            if queue and (needed is None or needed in ticks):  # its next action can start
+                action = queue.popleft()
+                start = max(clock[stage], ticks[needed].stop if needed else 0)
+                clock[stage] = start + cost[action.kind]
+                ticks[action] = range(start, clock[stage])
+        if len(ticks) == n_placed:
             raise ValueError("the schedule's stages wait for each other in a circle")
     return ticks
 
@@ -664,7 +911,7 @@ def _program(
     """
     schedule = make_schedule(name, pp, n_micro, virtual)
     ticks = timeline([[a for a in actions if train or a.kind == "F"] for actions in schedule])
-    events: list[tuple[int, int, Any]] = []
+    events: list[tuple[int, int, Any]] = []  # by tick; within one, transfers (0) come first
     for action, when in ticks.items():
         if action.chunk % pp == stage:
             events.append((when.start, 1, action))
@@ -700,7 +947,13 @@ class Pipeline:
         """Run the micro-batches forward and, in training, leave the summed gradients in shares."""
         pp, virtual = self.pp, len(self.chunks)
         self._last_micro = len(batches) - 1
-        for event in _program(self.schedule, pp.size, len(batches), virtual, pp.rank, train):
+        program = _program(self.schedule, pp.size, len(batches), virtual, pp.rank, train)
+        passes = [event for event in program if isinstance(event, Action) and event.kind != "W"]
+        self.data_parallel.begin([layer for action in passes for layer in self._layers(action)])
+        for batch in batches:
+            batch.use_casts, batch.postpone = True, self.schedule == "zero-bubble"
+
+        for event in program:
             if isinstance(event, _Transfer):
                 self._transfer(event)
             elif event.kind == "F":
@@ -708,38 +961,46 @@ class Pipeline:
             elif event.kind == "B":
                 self._backward(event, batches[event.micro])
             else:
-                for layer in reversed(self.chunks[event.chunk]):
+                for layer in self._layers(event):
                     self._weight_grads(layer, event.micro)
         self._wait_for_send()
         if train:
             self.data_parallel.finish_sums()
 
+    def _layers(self, action: Action) -> Sequence[nn.Module]:
+        layers = self.chunks[action.chunk]
+        return layers if action.kind == "F" else layers[::-1]
+
     def _forward(self, action: Action, batch: MicroBatch, train: bool) -> None:
         x = self._collect(action)
-        for layer in self.chunks[action.chunk]:
-            self.data_parallel.before_forward(layer)
-            x = None if x is None else x.detach().requires_grad_(train)
-            # Recomputation (Chen et al. 2016) keeps only x now, and runs the layer again later.
-            with torch.set_grad_enabled(train and not self.recompute):
-                outputs = layer(x, batch)
+        # Recomputation (Chen et al. 2016) keeps only x now, and runs the layer again later.
+        keep_graph = train and not self.recompute
+        for layer in self._layers(action):
+            x = None if x is None else x.detach().requires_grad_(train)  # the cut
+            with self.data_parallel.weights_of(layer), torch.set_grad_enabled(keep_graph):
+                y, loss = layer(x, batch)
             if train:
-                self._saved[layer, action.micro] = x, None if self.recompute else outputs
-            x = outputs[0]
+                self._saved[layer, action.micro] = x, (y, loss) if keep_graph else None
+            x = y
         if x is not None:
             self._mail[action._replace(chunk=action.chunk + 1)] = x.detach(), _done
 
     def _backward(self, action: Action, batch: MicroBatch) -> None:
         grad = self._collect(action)
-        for layer in reversed(self.chunks[action.chunk]):
+        for layer in self._layers(action):
             x, outputs = self._saved.pop((layer, action.micro))
-            y, loss = outputs or layer(x, batch)
-            # The gradient of y . grad with respect to y is grad, which is the chain rule's next
-            # link. A balance loss joins in right here, on whichever stage it arose.
-            objective: Any = 0.0 if grad is None else torch.dot(y.flatten(), grad.flatten())
-            (objective if loss is None else objective + loss).backward()
+            with self.data_parallel.weights_of(layer):
+                y, loss = layer(x, batch) if self.recompute else outputs
+                # The gradient of y . grad with respect to y is grad, which is the chain rule's
+                # next link. A layer's own loss joins in right here, on whichever stage it arose.
+                objective: Any = 0.0 if grad is None else torch.dot(y.flatten(), grad.flatten())
+                objective = objective if loss is None else objective + loss
+                if objective.requires_grad:  # a frozen embedding has no backward pass
+                    objective.backward()
             grad = None if x is None else x.grad
-            self._postponed[layer, action.micro], batch.weight_grads = batch.weight_grads, []
-            if self.schedule != "zero-bubble":
+            self._postponed[layer, action.micro] = batch.weight_grads.copy()
+            batch.weight_grads.clear()
+            if not batch.postpone:  # there will be no W
                 self._weight_grads(layer, action.micro)
         if grad is not None:
             self._mail[action._replace(chunk=action.chunk - 1)] = grad, _done
@@ -748,8 +1009,7 @@ class Pipeline:
     def _weight_grads(self, layer: nn.Module, micro: int) -> None:
         for add_weight_grad in self._postponed.pop((layer, micro)):
             add_weight_grad()
-        if micro == self._last_micro:
-            self.data_parallel.after_last_backward(layer)
+        self.data_parallel.after_backward(layer, last=micro == self._last_micro)
 
     def _transfer(self, transfer: _Transfer) -> None:
         work: Any
@@ -774,3 +1034,35 @@ class Pipeline:
         x, arrived = self._mail.pop(action)
         arrived()
         return x
+
+
+# --- 9. Joining ----------------------------------------------------------------------------------
+
+
+def connect(timeout: timedelta) -> str:
+    """Join the ranks that torchrun started, and return a name that is unique to this launch.
+
+    The default group is gloo on every device: it carries only small Python objects.
+    """
+    launch = uuid.uuid4().hex[:12]
+    if "WORLD_SIZE" not in os.environ:
+        return launch
+    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    # After a restart the store still holds the dead workers' addresses, so each launch needs its
+    # own key prefix. Launchers do not agree on the restart count; instead every rank posts a
+    # fresh random question, and rank 0 answers all that it sees with its own name.
+    if rank == 0:
+        deadline = time.monotonic() + timeout.total_seconds()
+        while store.add(f"{launch}/answered", 0) < world - 1:
+            if time.monotonic() > deadline:
+                raise dist.DistStoreError("some ranks did not join within --timeout")
+            for peer in range(1, world):
+                store.set(f"answer/{store.get(f'question/{peer}').decode()}", launch)
+            time.sleep(0.01)
+    else:
+        store.set(f"question/{rank}", launch)
+        launch = store.get(f"answer/{launch}").decode()
+        store.add(f"{launch}/answered", 1)
+    store = dist.PrefixStore(launch, store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
+    return launch

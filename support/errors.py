@@ -1,5 +1,6 @@
 """Failures that need one line and no traceback, and how a command ends."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -54,4 +55,7 @@ def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError):
             stream.flush()
-    os._exit(code)
+    if code:
+        os._exit(code)
+    atexit.register(os._exit, 0)  # unwind first, so that `python -m cProfile` can write its file
+    sys.exit()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from model import ModelConfig
+from parallel import Schedule
 from support.errors import UsageError
 from support.text import read_text
 
@@ -48,11 +49,18 @@ class Config:
     tie_embeddings: bool = _flag(False, "one table for the input and the output")
     dropout: float = _flag(0.0, "on the residual branches", below=1)
     init_std: float | None = _flag(None, "of new weights (default: 1/sqrt(3 x --n-embd))")
+    head_dim: int | None = _flag(
+        None, "a head's width (default: --n-embd / --n-head)", 1, keyword=True
+    )
+    qk_norm: bool = _flag(False, "normalise each head's queries and keys", keyword=True)
+    qkv_bias: bool = _flag(False, "biases on queries, keys and values", keyword=True)
+    rope_theta: float = _flag(10000.0, "the rotary base", 1, keyword=True)
 
     n_expert: int = _flag(0, "experts in a layer; 0 is dense", group="experts")
     moe_top_k: int = _flag(2, "experts for each token", 1)
     moe_every: int = _flag(1, "experts in every Nth layer", 1)
     moe_aux_coef: float = _flag(0.01, "weight of the balance loss")
+    moe_norm_gates: bool = _flag(True, "scale each token's gates to sum to 1", keyword=True)
 
     steps: int = _flag(600, "updates in the whole run", group="batch")
     global_batch_size: int = _flag(16, "sequences in a step", 1)
@@ -64,30 +72,38 @@ class Config:
     min_lr: float | None = _flag(None, "at the last step (default: --lr / 10)")
     warmup_steps: int = _flag(50, "steps of linear warm-up")
     lr_schedule: Literal["cosine", "wsd", "constant"] = _flag("cosine", "wsd: flat, then linear")
+    decay_steps: int | None = _flag(None, "of wsd's decay (default: the last 40%)", 1, keyword=True)
     beta1: float = _flag(0.9, "AdamW's first moment, and Muon's momentum", below=1)
     beta2: float = _flag(0.95, "AdamW's second moment", below=1)
     weight_decay: float = _flag(0.1, "on matrices only")
     grad_clip: float = _flag(1.0, "largest global gradient norm; 0 is no clipping")
 
-    tp: int = _flag(1, "ranks that split each matrix", 1, group="layout (dp = ranks / tp / pp)")
+    tp: int = _flag(
+        1, "ranks that split each matrix", 1, group="layout (dp = ranks / tp / cp / pp)"
+    )
+    cp: int = _flag(1, "ranks that split each sequence", 1, keyword=True)
     pp: int = _flag(1, "pipeline stages", 1)
     ep: int = _flag(1, "ranks that split the experts", 1)
     etp: int = _flag(1, "ranks that split each expert's matrices", 1)
-    schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = _flag("1f1b", "for --pp")
+    schedule: Schedule = _flag("1f1b", "for --pp")
     virtual_stages: int | None = _flag(None, "chunks on a rank, if interleaved (default: 2)", 1)
     optimizer_instances: int = _flag(1, "copies of the optimizer state; 1 is ZeRO-1", 1)
+    shard_weights: bool = _flag(False, "ZeRO-3: shard weights and gradients too", keyword=True)
     recompute: bool = _flag(False, "run each layer twice, and keep only its input in between")
 
     device: Literal["auto", "cpu", "cuda", "mps"] = _flag(
         "auto", "auto: cuda if any", group="system"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float64"] = _flag("auto", "auto: the fastest")
-    compile: bool = _flag(False, "fuse the element-wise functions with torch.compile")
+    compile: bool = _flag(False, "torch.compile the blocks, or their element-wise parts")
     timeout: float = _flag(600.0, "seconds that a rank waits for the others", 1, 1e9)
 
     config: str | None = _flag(None, "a TOML file of flags, which flags override", group="run")
     out_dir: str = _flag("out", "the run's folder; a run that is there is resumed")
     init_from: str | None = _flag(None, "take this checkpoint's shape, tokenizer and weights")
+    branch_from: str | None = _flag(
+        None, "go on from this checkpoint in a new --out-dir", keyword=True
+    )
     log_every: int = _flag(50, "steps between console lines", 1)
     eval_every: int = _flag(200, "steps between evaluations; 0 is only at the end")
     eval_tokens: int = _flag(32768, "validation tokens to read; 0 is the whole split")
@@ -95,12 +111,14 @@ class Config:
     save_every: int = _flag(0, "steps between checkpoints; 0 is never", group="saving")
     save_minutes: float = _flag(5.0, "minutes between checkpoints; 0 is never")
     keep_last: int = _flag(3, "checkpoints to keep; 0 is all")
+    keep_every: int = _flag(0, "steps between checkpoints that are never deleted", keyword=True)
     stop_after: int | None = _flag(None, "save and stop at this step")
     time_limit: float | None = _flag(None, "save and stop after this many seconds")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 SHAPE = [field.name for field in dataclasses.fields(ModelConfig) if field.name in FIELDS]
+SHAPE.append("head_dim")  # ModelConfig's `head_width`
 _ABOUT = "Train a GPT, in one process or in any layout of many."
 _TORCHRUN = ("nproc", "nnodes", "node_rank", "rdzv", "standalone", "max_restarts", "master_")
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -10,8 +11,10 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import parallel
+from model import Block, MixtureOfExperts, Transformer
 from support.errors import UsageError
 from support.flags import Config
 
@@ -52,6 +55,10 @@ def _use_the_cpu_well(cfg: Config) -> None:
         mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
+def uses_nccl(cfg: Config) -> bool:
+    return cfg.device == "cuda"
+
+
 def start_mesh(cfg: Config) -> parallel.Mesh:
     """Set this process up for its device, and join its groups. Call `parallel.connect` first."""
     _use_the_cpu_well(cfg)
@@ -60,22 +67,44 @@ def start_mesh(cfg: Config) -> parallel.Mesh:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
-    backend, timeout = "nccl" if cfg.device == "cuda" else "gloo", timedelta(seconds=cfg.timeout)
+    backend, timeout = "gloo", timedelta(seconds=cfg.timeout)
+    if uses_nccl(cfg):  # its time-out aborts the process, so the watchdog's has to come first
+        backend, timeout = "nccl", timeout + timedelta(seconds=60)
     return parallel.build_mesh(
         *((dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)),
         device,
         lambda ranks: dist.new_group(ranks, timeout, backend),
         tp=cfg.tp,
+        cp=cfg.cp,
         pp=cfg.pp,
         ep=cfg.ep,
         etp=cfg.etp,
         optimizer_instances=cfg.optimizer_instances,
+        shard_weights=cfg.shard_weights,
     )
 
 
+def send(x: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda":  # from pinned memory, the copy does not wait for the GPU
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
+
+
+@functools.cache
 def fuse(function: Callable) -> Callable:
     """torch.compile, with room for a function's variants: training or not, and experts' sizes."""
     import torch._dynamo  # takes a second, so only on demand
 
     torch._dynamo.config.recompile_limit = 64
     return torch.compile(function)
+
+
+def compile_blocks(net: Transformer, cfg: Config) -> None:
+    """Compile each block that is one static graph as a whole; they share one compilation. Our
+    collectives, the experts' varying sizes and postponed gradients would break the graph."""
+    if cfg.tp == cfg.cp == 1 and cfg.schedule != "zero-bubble":
+        for layer in net.layers:
+            if isinstance(layer, Block) and isinstance(layer.ffn, MixtureOfExperts):
+                layer.attention.compile()
+            elif isinstance(layer, Block):
+                layer.compile()

@@ -18,7 +18,8 @@ def _must_divide(part: str, n: int, whole: str, total: int) -> None:
 
 
 def check_shape(shape: ModelConfig) -> None:
-    _must_divide("--n-head", shape.n_head, "--n-embd", shape.n_embd)
+    if shape.head_width is None:
+        _must_divide("--n-head", shape.n_head, "--n-embd", shape.n_embd)
     _must_divide("--n-kv-head", shape.n_kv_head, "--n-head", shape.n_head)
     if shape.head_dim % 2:
         raise UsageError(
@@ -37,25 +38,29 @@ def check_shape(shape: ModelConfig) -> None:
 
 def fit_layout(cfg: Config, shape: ModelConfig, world: int) -> Config:
     """Refuse a layout that cannot be built, and choose what the user left open."""
-    if world % (cfg.tp * cfg.pp):
+    if world % (cfg.tp * cfg.cp * cfg.pp):
         raise UsageError(
-            f"--tp {cfg.tp} x --pp {cfg.pp} does not divide the number of ranks ({world}): "
-            f"launch with torchrun --nproc-per-node {cfg.tp * cfg.pp}"
+            f"--tp {cfg.tp} x --cp {cfg.cp} x --pp {cfg.pp} does not divide "
+            f"the number of ranks ({world}): launch with "
+            f"torchrun --nproc-per-node {cfg.tp * cfg.cp * cfg.pp}"
         )
-    dp = world // (cfg.tp * cfg.pp)
+    dp = world // (cfg.tp * cfg.cp * cfg.pp)
     _must_divide("--tp", cfg.tp, "--n-head", shape.n_head)
     _must_divide("--tp", cfg.tp, "--n-kv-head", shape.n_kv_head)
     _must_divide("--tp", cfg.tp, "--seq-len", cfg.seq_len)
+    if cfg.cp > 1:
+        _must_divide("2 x --cp", 2 * cfg.cp, "--seq-len", cfg.seq_len)
+        _must_divide("--tp x --cp", cfg.tp * cfg.cp, "--seq-len", cfg.seq_len)
     if len(shape.expert_layers) < shape.n_layer:
         _must_divide("--tp", cfg.tp, "--ffn-hidden", shape.ffn_hidden)
     if shape.vocab_size < cfg.tp:
         raise UsageError(f"--tp {cfg.tp} exceeds the vocabulary: use --vocab-size {cfg.tp}")
     if cfg.ep * cfg.etp > 1 and not shape.n_expert:
         raise UsageError(f"--ep and --etp split experts: add --n-expert {max(2, 2 * cfg.ep)}")
-    _must_divide("--ep x --etp", cfg.ep * cfg.etp, "the ranks of a stage", dp * cfg.tp)
+    _must_divide("--ep x --etp", cfg.ep * cfg.etp, "the ranks of a stage", world // cfg.pp)
     _must_divide("--ep", cfg.ep, "--n-expert", shape.n_expert)
     _must_divide("--etp", cfg.etp, "--ffn-hidden", shape.ffn_hidden)
-    _must_divide("--optimizer-instances", cfg.optimizer_instances, "dp", dp)
+    _must_divide("--optimizer-instances", cfg.optimizer_instances, "dp x cp", dp * cfg.cp)
 
     virtual = cfg.virtual_stages or (2 if cfg.schedule == "interleaved" else 1)
     if virtual > 1 and cfg.schedule != "interleaved":

@@ -14,9 +14,10 @@ def learning_rate(cfg: Config, step: int) -> float:
     if step <= cfg.warmup_steps:
         return cfg.lr * step / cfg.warmup_steps
     done = (step - cfg.warmup_steps) / (cfg.steps - cfg.warmup_steps)
+    decay = cfg.decay_steps / (cfg.steps - cfg.warmup_steps) if cfg.decay_steps else 0.4
     height = {
         "cosine": (1 + math.cos(math.pi * done)) / 2,
-        "wsd": min(1.0, (1 - done) / 0.4),  # warm-up, stable, and decay over the last 40%
+        "wsd": min(1.0, (1 - done) / decay),  # warm-up, stable, and decay over the last part
         "constant": 1.0,
     }[cfg.lr_schedule]
     return cfg.lr * height + (cfg.min_lr or 0.0) * (1 - height)
@@ -48,8 +49,10 @@ class Optimizer:
 
     def step(self, lr: float) -> None:
         cfg, shares = self.cfg, [share for share in self.shares if not self._by_muon(share.shard)]
-        for dimensions, decay in (2, cfg.weight_decay), (1, 0.0):
-            alike = [share for share in shares if len(share.shard.shape) == dimensions]
+        shares = [share for share in shares if share.shard.param.requires_grad]
+        matrices = [share for share in shares if len(share.shard.shape) > 1]
+        vectors = [share for share in shares if len(share.shard.shape) <= 1]
+        for alike, decay in (matrices, cfg.weight_decay), (vectors, 0.0):
             adamw(
                 [share.weights for share in alike],
                 [share.grad for share in alike],
@@ -75,15 +78,14 @@ class Optimizer:
         """Muon (Jordan et al. 2024) orthogonalises each matrix's momentum. Doing that to a piece
         of a matrix would be another optimizer in every layout, so the pieces are put together."""
         mine = [s for s in bucket.shares if self._by_muon(s.shard) and len(s.weights)]
+        mine = [share for share in mine if share.shard.param.requires_grad]
         for share in mine:
             momentum = self.state[share.shard]["momentum"].lerp_(share.grad, 1 - self.cfg.beta1)
-            share.grad.lerp_(
-                momentum, self.cfg.beta1
-            )  # Nesterov; the direction replaces the gradient
-        bucket.replicas.sharers.all_gather(bucket.grads)()
+            share.grad.lerp_(momentum, self.cfg.beta1)  # Nesterov's direction, in its place
+        pieces = bucket.views(parallel.all_gather(bucket.my_grads, bucket.replicas.sharers, dim=0))
         for rows, columns in dict.fromkeys(share.shard.shape for share in mine):
             alike = [share for share in mine if share.shard.shape == (rows, columns)]
-            whole = [parallel.all_gather(s.shard.grad, s.shard.split, dim=0) for s in alike]
+            whole = [parallel.all_gather(pieces[s.shard], s.shard.split, dim=0) for s in alike]
             x = torch.stack(whole).to(getattr(torch, self.cfg.dtype))
             x = _orthogonalise(x) if rows <= columns else _orthogonalise(x.mT).mT
             scale = 0.2 * math.sqrt(max(rows, columns))  # as large as AdamW's updates (Liu 2025)

@@ -1,8 +1,8 @@
 """From the user's settings to a run that can start."""
 
+import contextlib
 import dataclasses
 import math
-import os
 from typing import Any, NamedTuple
 
 import checkpoint
@@ -12,6 +12,8 @@ from support.errors import UsageError
 from support.flags import SHAPE, Config, dashed
 from support.hardware import fit_hardware
 from support.layout import check_shape, fit_layout
+from support.outline import check_experts_can_be_split, outline
+from support.shapes import read_shape
 from support.tokenizer import Tokenizer
 
 
@@ -23,29 +25,49 @@ class Plan(NamedTuple):
     data: Data
 
 
+def _inherit(cfg: Config, given: dict[str, Any]) -> tuple[ModelConfig, Tokenizer]:
+    """The shape and the tokenizer of --branch-from or --init-from."""
+    flag = "branch_from" if cfg.branch_from else "init_from"
+    with contextlib.ExitStack() as held:
+        try:
+            path = held.enter_context(checkpoint.reading(getattr(cfg, flag)))
+        except checkpoint.CheckpointError:
+            # Once the run has a checkpoint of its own, the original may be gone.
+            if checkpoint.latest(cfg.out_dir) is None:
+                raise
+            path = held.enter_context(checkpoint.reading(cfg.out_dir))
+        manifest = checkpoint.read_manifest(path)
+        shape, tokenizer = read_shape(manifest), Tokenizer.load(manifest["tokenizer"], path)
+    for name in SHAPE:
+        if given.get(name, getattr(shape, name)) != getattr(shape, name):
+            raise UsageError(
+                f"{dashed(flag)} has {dashed(name)} {getattr(shape, name)}, not {given[name]}: "
+                "leave the flag out"
+            )
+    return shape, tokenizer
+
+
+def _new_shape(cfg: Config, vocab_size: int) -> ModelConfig:
+    sizes = {name: getattr(cfg, name) for name in SHAPE}
+    sizes["vocab_size"] = vocab_size
+    sizes["n_kv_head"] = cfg.n_kv_head or cfg.n_head
+    sizes["ffn_hidden"] = cfg.ffn_hidden or 32 * math.ceil(cfg.n_embd / 12)
+    head_dim = sizes.pop("head_dim")
+    sizes["head_width"] = None if head_dim == cfg.n_embd / cfg.n_head else head_dim
+    return ModelConfig(**sizes)
+
+
 def prepare(given: dict[str, Any], world: int) -> Plan:
     """From the user's settings to a run that can start on `world` ranks, or a UsageError."""
-    cfg, inherited = fit_hardware(Config(**given)), None
-    if cfg.init_from:  # once the run has a checkpoint of its own, the original may be gone
-        gone = not os.path.exists(cfg.init_from) and checkpoint.latest(cfg.out_dir)
-        source = gone or checkpoint.locate(cfg.init_from)
-        manifest = checkpoint.read_manifest(source)
-        shape = ModelConfig(**manifest["model"])
-        for name in SHAPE:
-            if given.get(name, getattr(shape, name)) != getattr(shape, name):
-                raise UsageError(
-                    f"--init-from has {dashed(name)} {getattr(shape, name)}, not {given[name]}: "
-                    "leave the flag out"
-                )
-        cfg = dataclasses.replace(cfg, vocab_size=shape.vocab_size)
-        inherited = Tokenizer.load(manifest["tokenizer"], source)
-    data = open_data(cfg, inherited)
-    if not cfg.init_from:
-        sizes = {name: getattr(cfg, name) for name in SHAPE}
-        sizes["vocab_size"] = data.train.vocab_size
-        sizes["n_kv_head"] = cfg.n_kv_head or cfg.n_head
-        sizes["ffn_hidden"] = cfg.ffn_hidden or 32 * math.ceil(cfg.n_embd / 12)
-        shape = ModelConfig(**sizes)
+    cfg = fit_hardware(Config(**given))
+    if cfg.decay_steps and cfg.lr_schedule != "wsd":
+        raise UsageError(f"--decay-steps is not for {cfg.lr_schedule}: use --lr-schedule wsd")
+    if cfg.init_from or cfg.branch_from:
+        shape, tokenizer = _inherit(cfg, given)
+        data = open_data(dataclasses.replace(cfg, vocab_size=shape.vocab_size), tokenizer)
+    else:
+        data = open_data(cfg, None)
+        shape = _new_shape(cfg, data.train.vocab_size)
     check_shape(shape)
     cfg = dataclasses.replace(
         cfg,
@@ -53,4 +75,8 @@ def prepare(given: dict[str, Any], world: int) -> Plan:
         min_lr=cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr,
         init_std=(3 * shape.n_embd) ** -0.5 if cfg.init_std is None else cfg.init_std,
     )
-    return Plan(fit_layout(cfg, shape, world), shape, data)
+    cfg = fit_layout(cfg, shape, world)
+    whole = outline(shape, cfg.seq_len)
+    if cfg.ep * cfg.etp > 1:
+        check_experts_can_be_split(whole)
+    return Plan(cfg, shape, data)

@@ -6,6 +6,7 @@ import sys
 import torch
 
 import parallel
+from support.outline import active_parameters
 from support.plan import Plan
 
 _BFLOAT16_TFLOPS = {  # each card's peak without sparsity; the first name that matches counts
@@ -27,7 +28,7 @@ def measure(plan: Plan, mesh: parallel.Mesh, seconds: float) -> dict[str, float]
     peaks = [peak for name, peak in _BFLOAT16_TFLOPS.items() if name in card]
     if peaks and cfg.dtype == "bfloat16":  # as in PaLM's appendix B; a lookup is not a product
         lookup = 0 if cfg.tie_embeddings else shape.vocab_size * cfg.n_embd
-        flops = 6 * (shape.count_parameters(active=True) - lookup)
-        flops += 12 * cfg.n_layer * cfg.n_embd * cfg.seq_len
+        flops = 6 * (active_parameters(shape, cfg.seq_len) - lookup)
+        flops += 12 * cfg.n_layer * shape.n_head * shape.head_dim * cfg.seq_len
         metrics["mfu"] = speed * flops / (peaks[0] * 1e12 * mesh.world.size)
     return metrics

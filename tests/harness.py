@@ -60,7 +60,7 @@ ENV["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 PRELUDE = """
 import errno, json, os, signal, sys, threading, time
 import torch, torch.distributed as dist
-import checkpoint, model, parallel, train
+import checkpoint, model, parallel, support, train
 RANK = int(os.environ.get("RANK", 0))
 
 def before(owner, name, action, call=None):
@@ -335,7 +335,7 @@ def assert_one_history(out, launches):
 def trainer(*flags):
     the_plan = plan(TINY, *flags)
     result = train.Trainer(the_plan, parallel.Mesh())
-    result.model.initialize(0, the_plan.cfg.init_std)
+    result.initialize(None)
     return result
 
 

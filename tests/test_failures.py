@@ -55,7 +55,7 @@ def test_signals_to_one_rank_make_all_finish_the_step_and_save(out, name):
 @pytest.mark.parametrize(
     ("moment", "step"),
     [
-        ('train, "prepare", stop', 0),
+        ('support.run, "prepare", stop', 0),
         ('train.Trainer, "evaluate", stop, 1', 2),
         ('train.Trainer, "evaluate", stop, 3', 6),  # the last: it is caught up without a step
         ('checkpoint, "_write_shard", stop', None),
@@ -89,9 +89,9 @@ def test_a_time_limit_saves_and_stops(out):
 def test_a_signal_to_the_launcher_or_its_death_saves_and_leaves_no_orphan(out, name):
     patch = """
         def wait_to_be_stopped(run):
-            while run.trainer.state.step == 2 and not run.lifeline.wants_to_stop():
+            while run.trainer.state.step == 2 and not run.emergency.is_declared():
                 time.sleep(0.01)
-        before(train._Run, "_votes", wait_to_be_stopped)
+        before(train.Run, "minutes_are_up", wait_to_be_stopped)
     """
     job = torchrun(2, out, MOE, patch=patch)
     wait_until(lambda: steps_logged(out) == 2)
@@ -102,7 +102,7 @@ def test_a_signal_to_the_launcher_or_its_death_saves_and_leaves_no_orphan(out, n
 
 
 def test_a_crash_on_a_later_pipeline_stage_is_shown_with_its_traceback(out):
-    patch = 'before(model._Head, "forward", fail(ZeroDivisionError("the cause")), call=7)'
+    patch = 'before(model.Head, "forward", fail(ZeroDivisionError("the cause")), call=7)'
     with pytest.raises(AssertionError) as failure:
         torchrun(2, out, "--pp 2", patch=patch).succeeds()
     root_cause = str(failure.value).split("Output:")[0]

@@ -64,7 +64,7 @@ def test_a_wheel_trains_from_any_folder(tmp_path):
 
 @quick
 def test_every_function_flag_and_file_that_the_docs_name_exists():
-    sources = [*ROOT.glob("*.py"), *ROOT.glob("tools/*.py")]
+    sources = [*ROOT.glob("*.py"), *ROOT.glob("tools/*.py"), *ROOT.glob("support/*.py")]
     code = "\n".join(path.read_text() for path in sources if not path.name.startswith("test_"))
     from torch.distributed.run import get_args_parser
 
@@ -75,7 +75,7 @@ def test_every_function_flag_and_file_that_the_docs_name_exists():
     flags |= set(re.findall(r"#SBATCH (--[\w-]+)", (ROOT / "configs/slurm.sh").read_text()))
     flags |= {"--logdir"}  # TensorBoard's
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    assert len(pages) == 5
+    assert len(pages) >= 5
     for page in pages:
         text = page.read_text()
         assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= flags, page

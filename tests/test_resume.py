@@ -83,9 +83,9 @@ def test_two_launchers_of_four_ranks_stop_and_resume_exactly(out):
 @quick
 def test_counters_past_32_bits_survive_a_broadcast_a_save_and_a_resume(out, tmp_path):
     patch = """
-        def jump(trainer, *_):
+        def jump(trainer, _):  # only in a new run: a resumed one must get them from rank 0
             trainer.state.__init__(2**32 + 1, 2**40, 2**33, 2**62)
-        before(train._Run, "_restore", lambda run: jump(run.trainer))
+        before(train.Trainer, "initialize", jump)
     """
     steps = f"--steps {2**32 + 5} --eval-every 0"
     run(2, out, steps, f"--stop-after {2**32 + 3}", patch=patch)
@@ -167,8 +167,9 @@ def test_a_format_1_checkpoint_still_loads_and_resumes(out):
 @quick
 def test_a_newer_format_is_refused_by_name(out):
     manifest = checkpoint.latest(shutil.copytree(calm(0, MOE), out)) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    assert "format 2" in start(0, out, MOE).fails().error
+    newer = json.loads(manifest.read_text()) | {"format": 3}
+    manifest.write_text(json.dumps(newer | {"crc32": checkpoint._checksum_of_manifest(newer)}))
+    assert "format 3" in start(0, out, MOE).fails().error
     assert saved(out) == [6]
 
 
@@ -196,6 +197,9 @@ DAMAGE = {
     "missing shard": lambda path: (path / "rank_00001.bin").unlink(),
     "broken manifest": lambda path: os.truncate(path / "manifest.json", 100),
     "missing manifest": lambda path: (path / "manifest.json").unlink(),
+    "changed format": lambda path: (path / "manifest.json").write_text(
+        (path / "manifest.json").read_text().replace('"format": 1', '"format": 3')
+    ),
     "changed counter": lambda path: flip_a_bit(
         path / "manifest.json", (path / "manifest.json").read_text().index('"step": ') + 8
     ),

@@ -5,44 +5,22 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-import model
 import parallel
 import support
 import train
 from harness import MOE, ROOT, TINY, mesh_of, plan, quick, trainer
 
 
-def gradients(*flags):
-    one = trainer("--grad-clip 0", *flags)
-    one.step()
-    return {shard.name: shard.grad for shard in parallel.shards_of(one.model)}
-
-
-@quick
-def test_grouped_expert_products_give_the_gradients_of_the_plain_loop(monkeypatch):
-    flags = "--n-expert 16 --global-batch-size 1 --n-layer 1 --dtype bfloat16"  # some get no token
-    calls, real = [], torch.nn.functional.grouped_mm
-    monkeypatch.setattr(
-        "torch.nn.functional.grouped_mm", lambda *a, **k: calls.append(1) or real(*a, **k)
-    )
-    grouped = gradients(flags)
-    assert len(calls) == 9
-    monkeypatch.setattr(
-        model._MixtureOfExperts,
-        "grouped",
-        property(lambda _: False, lambda *_: None),
-        raising=False,
-    )
-    plain = gradients(flags)
-    assert len(calls) == 9 and any(not grad.any() for grad in plain.values())
-    for name, grad in plain.items():
-        assert (grouped[name] - grad).abs().max() <= 0.02 * grad.abs().max(), name
-
-
 @quick
 def test_the_handwritten_backward_passes_match_finite_differences():
-    one = trainer(MOE, "--moe-every 2 --moe-aux-coef 0.5 --grad-clip 0 --lr 0 --tie-embeddings")
+    one = trainer(
+        MOE,
+        "--n-layer 2 --moe-every 2 --moe-aux-coef 0.5 --grad-clip 0 --lr 0 --tie-embeddings",
+        "--qk-norm --qkv-bias --head-dim 6 --vocab-size 2100",  # three blocks of the vocabulary
+    )
 
     def objective():
         one.state.consumed_train_samples = 0
@@ -51,7 +29,7 @@ def test_the_handwritten_backward_passes_match_finite_differences():
 
     objective()
     generator = torch.Generator().manual_seed(0)
-    for shard, grad in [(s, s.grad.clone()) for s in parallel.shards_of(one.model)][::3]:
+    for shard, grad in [(s, s.grad.clone()) for s in parallel.shards_of(one.model)]:
         nudge = 1e-6 * torch.randn(grad.shape, dtype=grad.dtype, generator=generator)
         shard.param.data += nudge
         higher = objective()
@@ -94,7 +72,7 @@ def test_dropout_drops_its_share_independently_at_each_sample_layer_and_site():
     net = trainer("--dropout 0.25 --seq-len 64").model
     batch = net.batch(torch.zeros(64, 65), 1.0, net.dropout_keys(0, np.arange(64)))
     ones = torch.ones(64, 64, 16)
-    masks = [block._drop(ones, batch, site) for block in net.layers[1:3] for site in (0, 1)]
+    masks = [block.dropout(ones, batch, site) for block in net.layers[1:3] for site in (0, 1)]
     masks = torch.stack([*masks, masks[0].roll(1, 0), masks[0].roll(1, 1), masks[0].roll(1, 2)])
     assert masks.unique().tolist() == pytest.approx([0, 4 / 3])
     assert masks.flatten(1).mean(1).tolist() == pytest.approx([1] * 7, abs=0.01)
@@ -115,12 +93,31 @@ def test_mfu_is_the_share_of_the_cards_own_peak(monkeypatch):
 
 
 @quick
-def test_no_tensor_of_a_step_is_left_on_the_cpu_when_the_device_is_another():
-    one = train.Trainer(plan(TINY, "--dtype bfloat16 --recompute"), mesh_of(0, 1))
-    windows, noise = one.data.train.windows(range(8), 8), one.model.dropout_keys(0, np.arange(8))
-    (batch,) = one._my_batches(windows, 8, noise)
-    one.pipeline.run([batch], train=True)  # raises where a CPU tensor meets one on the device
-    assert batch.loss.is_meta and batch.noise.is_meta
+@pytest.mark.parametrize("flags", ["--recompute", "--shard-weights --optimizer muon"])
+def test_no_tensor_of_a_step_is_left_on_the_cpu_when_the_device_is_another(monkeypatch, flags):
+    """A whole step and an evaluation on the meta device, which has no values to read back."""
+    mixed = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+            if len({x.device for x in tensors if x.ndim}) > 1:
+                mixed.append(function)
+            return function(*args, **kwargs or {})
+
+    def read_back(x):  # no new names, and 1 for every number
+        return torch.ones(x.shape).index_fill(0, torch.tensor(len(x) - 1), len(x) == 1)
+
+    monkeypatch.setattr(torch.Tensor, "cpu", read_back)
+    one = train.Trainer(
+        plan(TINY, "--dtype bfloat16 --n-layer 1", flags),
+        mesh_of(0, 1, shard_weights="shard" in flags),
+    )
+    with Watch():
+        one.step()
+        one.evaluate()
+    assert one.optimizer.updates == 1 and not mixed
+    assert all(box.data.is_meta for box in one.boxes())
 
 
 @quick

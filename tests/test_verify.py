@@ -91,11 +91,11 @@ TRAPS = {
     "balance loss lost on an early stage": (
         f"{MOE} --pp 2",
         """
-        forward = model._Block.forward
+        call = model.Block.__call__
         def lossy(block, x, batch):
-            y, loss = forward(block, x, batch)
+            y, loss = call(block, x, batch)
             return y, None if block.setup.mesh.pp.rank < block.setup.mesh.pp.size - 1 else loss
-        model._Block.forward = lossy
+        model.Block.__call__ = lossy
         """,
         "gradient of embedding",
     ),

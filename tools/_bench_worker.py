@@ -152,7 +152,7 @@ def _work() -> None:
     step: Callable[[], Any]
     if kind == "nanoshard":
         trainer = train.Trainer(plan, mesh)
-        trainer.model.initialize(0, plan.cfg.init_std or 0.0)
+        trainer.initialize(None)
         step = trainer.step
     elif kind.startswith("save"):
         step = _save(kind, Path(plan.cfg.out_dir), mesh)

@@ -31,7 +31,7 @@ def load_model(path: str | Path, device: str = "cpu") -> Transformer:
         for shard in parallel.shards_of(model)
     ]
     checkpoint.load(path, manifest, boxes)
-    return model
+    return model.eval()
 
 
 def generate(

@@ -20,11 +20,12 @@ from torch.distributed.elastic.multiprocessing.errors import record
 import checkpoint
 import parallel
 import train
+from support import resume
 from tools import _traffic
 
 _STEPS, _TOLERANCE = 3, 1e-9
-_LAYOUT = ("tp", "pp", "ep", "etp", "schedule", "virtual_stages", "optimizer_instances")
-_EXECUTION = ("micro_batch_size", "recompute", "compile")
+_LAYOUT = ("tp", "cp", "pp", "ep", "etp", "optimizer_instances", "shard_weights")
+_EXECUTION = ("schedule", "virtual_stages", "micro_batch_size", "recompute", "compile")
 
 
 class Report(NamedTuple):
@@ -45,11 +46,9 @@ class _Step(NamedTuple):
 def _new_trainer(plan: train.Plan, mesh: parallel.Mesh) -> train.Trainer:
     trainer = train.Trainer(plan, mesh)
     trainer.n_val = min(trainer.n_val, plan.cfg.global_batch_size + 1)  # a last batch with padding
-    if plan.cfg.init_from:
-        path = checkpoint.locate(plan.cfg.init_from)
-        trainer.load(path, checkpoint.read_manifest(path), optimizer=False)
-    else:
-        trainer.model.initialize(plan.cfg.seed, plan.cfg.init_std or 0.0)
+    readers = dist.group.WORLD if mesh.world.size > 1 else None
+    with resume.source(plan.cfg, checkpoint.Checkpointer(plan.cfg.out_dir, readers)) as source:
+        trainer.initialize(source)
     return trainer
 
 
@@ -67,8 +66,11 @@ def _observe_step(trainer: train.Trainer) -> _Step:
     del vars(trainer.pipeline)["run"]
     for bucket in trainer.data_parallel.buckets:
         bucket.wait()
-    shards = parallel.shards_of(trainer.model)  # all that the rank holds, not just what it updates
-    weights = [(s.name, s.start, s.param.detach().flatten().cpu().clone()) for s in shards]
+    weights = []  # all that the rank stores, not just what it updates
+    for shard in parallel.shards_of(trainer.model):
+        values, where = shard.stored()
+        if len(values):
+            weights.append((shard.name, where.start, values.cpu().clone()))
     return _Step(metrics, grads, weights)
 
 
