@@ -49,3 +49,12 @@ def test_characters_of_several_tokens_are_streamed_whole(tmp_path, bpe):
         codec = _tokenizer.Codec(tokenizer)
         pieces = list(codec.decode(codec.encode("so"), codec.encode(" 世界 is 🌍")))
         assert "".join(pieces) == " 世界 is 🌍" and len(pieces) > 4
+
+
+def test_a_record_keeps_its_chat_template_and_generation_settings(tmp_path, bpe):
+    (tmp_path / "bpe/chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
+    (tmp_path / "bpe/generation_config.json").write_text("{}")
+    record = _tokenizer.find(str(tmp_path / "bpe"))
+    assert {"chat_template.jinja", "generation_config.json"} < set(record.about["files"])
+    chat = _tokenizer.chat_tokenizer(record).apply_chat_template([{"role": "user", "content": "7"}])
+    assert chat["input_ids"] == bpe.encode("7<|endoftext|>").ids

@@ -34,6 +34,10 @@ def run(task: Callable[[], None]) -> NoReturn:
 def need(package: str) -> Any:
     """Import one of the optional packages."""
     remedy = "pip install safetensors 'tokenizers<1' huggingface_hub"
+    if package in ("transformers", "jinja2"):
+        remedy = "pip install 'transformers>=5' jinja2"
+    elif package.startswith("pyarrow"):
+        remedy = "pip install pyarrow"
     try:
         module = importlib.import_module(package)
     except ImportError:

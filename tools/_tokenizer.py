@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import checkpoint
 from tools._command import fetch, need
 from train import Tokenizer, UsageError
 
-FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
+FILES = ["tokenizer.json", *_SETTINGS, "chat_template.jinja", "generation_config.json"]
 _USUAL_ENDS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
 
 
@@ -31,6 +33,18 @@ def parse(tokenizer: Tokenizer) -> Any:
     return parsed
 
 
+def chat_tokenizer(tokenizer: Tokenizer) -> Any:
+    """The transformers object of a Hugging Face record, which knows its chat template. It is of
+    the generic class, so it splits text just as `parse` does, and runs no model's own code."""
+    parse(tokenizer)  # for its one-line errors
+    need("jinja2")  # which transformers asks for only when it renders
+    generic = need("transformers").PreTrainedTokenizerFast
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in tokenizer.files.items():
+            Path(folder, name).write_bytes(content)
+        return generic.from_pretrained(folder)
+
+
 def from_folder(folder: Path, name: str) -> Tokenizer:
     files = {file: (folder / file).read_bytes() for file in FILES if (folder / file).exists()}
     return _describe(files, name)
@@ -40,7 +54,7 @@ def _describe(files: dict[str, bytes], name: str) -> Tokenizer:
     if "tokenizer.json" not in files:
         raise UsageError(f"{name} has no tokenizer.json: save one with transformers' AutoTokenizer")
     vocabulary = parse(Tokenizer({"kind": "huggingface", "name": name}, files)).get_vocab()
-    declared = [json.loads(files[file]).get("eos_token") for file in FILES[1:] if file in files]
+    declared = [json.loads(files[file]).get("eos_token") for file in _SETTINGS if file in files]
     ends = [end["content"] if isinstance(end, dict) else end for end in declared] + _USUAL_ENDS
     about = {
         "kind": "huggingface",
