@@ -62,12 +62,13 @@ def describe_run(plan: Plan, held: list[int]) -> str:
     layout += ", sharded weights" if cfg.shard_weights else ""
     per_rank = " to ".join(f"{count:,}" for count in sorted({min(held), max(held)}))
     source = cfg.data or "Python's standard library"
+    notes = "".join(f"        {note}\n" for note in data.train.notes)
     return (
         f"model   {whole.count_parameters():,} parameters: {cfg.n_layer} layers of width "
         f"{cfg.n_embd}, vocabulary {shape.vocab_size:,}{experts if cfg.n_expert else ''}\n"
         f"layout  {layout} on {cfg.device}, {cfg.dtype}; {per_rank} parameters per rank\n"
         f"data    {source} ({data.tokenizer}): {data.train.length:,} training and "
-        f"{data.val.length:,} validation tokens\n"
+        f"{data.val.length:,} validation tokens\n{notes}"
         f"run     {cfg.steps:,} steps of {cfg.global_batch_size} x {cfg.seq_len} tokens "
         f"({epochs:.2f} epochs) with {cfg.optimizer}, in {cfg.out_dir}"
     )

@@ -31,9 +31,10 @@ def decode(path: Path, file: IO[bytes]) -> Iterator[str]:
         offset += len(text.encode(encoding))
         line += piece.count("\n")
         if damaged or nul:
+            what, remedy = ("a NUL at", "take that out") if nul else ("see", "mend that")
             raise UsageError(
-                f"{path}, line {line}: not UTF-8 text (see byte offset {offset}); convert it with "
-                "`iconv -f ITS_ENCODING -t utf-8`, or move it away if it is not text"
+                f"{path}, line {line}: not UTF-8 text ({what} byte offset {offset}); {remedy}, "
+                "convert the file with `iconv -f ITS_ENCODING -t utf-8`, or move it away"
             )
         yield piece
         if not block:
@@ -75,7 +76,7 @@ def is_json(path: Path, head: str, key: str = "text") -> bool:
         return True
     array = re.match(r'\s*\[\s*\{\s*"', head)
     one_line = re.fullmatch(r'\s*\{ *".*\s*', head)
-    lines = re.match(r'\s*\{ *".*\n\s*\{', head)
+    lines = re.match(r'\s*\{ *".*\n[\s\ufeff]*\{', head)
     if (array or one_line or lines) and re.search(rf'"({re.escape(key)}|messages)" *:', head):
         return True
     return bool(lines) and not _name(path).endswith(".txt")

@@ -27,6 +27,7 @@ from harness import (
     trainer,
     write_tokens,
 )
+from support.console import describe_run
 from support.data import open_data
 from support.flags import Config
 from support.text import BLOCK
@@ -186,6 +187,7 @@ def test_the_opening_lines_say_which_files_went_where_and_the_remedies_work(tmp_
     assert notes["training"] == "A Night Train.txt, dev.txt"
     assert "Val d'Isere.txt" in notes["validation"] and "dev.txt" in notes["training too"]
     assert "The Acid Test.txt" in notes["left out"] and "rename" in notes["left out"]
+    assert "The Acid Test.txt" in describe_run(plan("--seq-len 4", ["--data", books]), [1])
     other = write(tmp_path, {"other.txt": "e" * 99}) / "other.txt"
     assert letters(["--data", books, "--val-data", other]) == ["ad", "e"]
     assert any("left out: Val d'Isere" in n for n in opened(books, val_data=other).train.notes)
@@ -348,13 +350,23 @@ def test_start_up_reads_no_more_of_ten_billion_tokens_than_of_a_hundred_million(
 
 @quick
 def test_a_bad_token_met_in_training_is_named_and_the_work_so_far_is_saved(out, tmp_path):
-    path = write_tokens(tmp_path / "train", "npy", np.zeros(1000))
-    patch = f"""
-        import numpy
-        def spoil(*_):
-            numpy.load({str(path)!r}, mmap_mode="r+")[:900] = 7777
-        before(train.Trainer, "step", spoil, call=4)
-    """
-    job = start(0, out, ["--data", path], patch=patch).fails()
-    assert "train.npy: token 7777 at position" in job.error
+    tokens = np.zeros(1000)
+    (window,) = train.shuffled(np.array([3 * 8 + 7]), 899 // 8, seed=0)  # rank 1's, in step 4
+    tokens[8 * window + 2] = 7777
+    path = write_tokens(tmp_path / "train", "npy", tokens)
+    patch = "train.Tokens.fingerprint = lambda _: 'of other places, as in a large file'"
+    job = start(2, out, ["--data", path], patch=patch).fails()
+    assert f"train.npy: token 7777 at position {8 * window + 2} " in job.error
     assert (status(out), saved(out)) == (("failed", 3), [3])
+
+
+@quick
+def test_a_run_whose_token_file_is_cut_short_saves_and_goes_on_once_it_is_back(out, tmp_path):
+    path = write_tokens(tmp_path / "train", "npy", list(TEXT.encode()))
+    patch = f"before(train.Trainer, 'step', lambda *_: os.truncate({str(path)!r}, 200), call=3)"
+    assert (
+        "train.npy was changed" in start(0, out, MOE, ["--data", path], patch=patch).fails().error
+    )
+    assert status(out)[0] == "failed" and saved(out) in ([2], [3])  # it reads one step ahead
+    write_tokens(path, "npy", list(TEXT.encode()))
+    assert_same_run(run(0, out, MOE, ["--data", path]), calm(0, MOE))
