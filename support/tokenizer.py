@@ -27,8 +27,7 @@ class Tokenizer(NamedTuple):
             return self
         about, files = self.about | {"end_of_text": data.about.get("end_of_text")}, self.files
         if chat or not files:
-            files = {name: files[name] for name in files if name != "chat_template.jinja"}
-            files = files | data.files
+            files = data.files | {n: files[n] for n in files if n == "generation_config.json"}
         return Tokenizer(about | {"files": sorted(files)}, files)
 
     def __str__(self) -> str:

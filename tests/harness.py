@@ -384,3 +384,13 @@ def new_tokenizer(folder, size):
 def prepare(tmp_path, *argv, tokenizer="bpe", patch=None):
     flags = ["--tokenizer", tmp_path / tokenizer, "--out", tmp_path / "tokens"]
     return tool("prepare", flags, *argv, patch=patch)
+
+
+def prepare_here(tmp_path, *argv, tokenizer="bpe", out="tokens"):
+    """tools.prepare in this process. Returns the folder."""
+    import tools.prepare
+
+    flags = ["--tokenizer", tmp_path / tokenizer, "--out", tmp_path / out]
+    with train.user_errors():
+        tools.prepare._prepare(words(flags, *argv))
+    return tmp_path / out

@@ -1,32 +1,37 @@
-"""Turn text and JSON Lines, plain or gzip, into token shards for `train.py --data`.
+"""Turn text, JSON and Parquet into token shards for `train.py --data`.
 
-A text file is one document, and so is each line of a JSON Lines file. Every document is followed
-by the tokenizer's end-of-text token.
+A text file is one document, and so is each record. Every document is followed by the tokenizer's
+end-of-text token. Records with "messages" are conversations: the tokenizer's chat template renders
+them, and only the answers are scored.
 """
 
-import codecs
-import gzip
-import io
+import argparse
+import bisect
+import itertools
 import json
 import os
 import re
 import shutil
 import sys
 import time
-import zlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import IO, NamedTuple, NoReturn
 
 import numpy as np
 
-import train
+from support.errors import UsageError
+from support.files import find_splits
+from support.flags import Parser
+from support.formats import marked
+from support.tokenizer import Tokenizer
 from tools import _command, _tokenizer
-from train import UsageError
+from tools._chat import Marker
+from tools._documents import Document, Reader, field, whole_characters
 
 _PIECE = 1 << 16  # characters that the tokenizer gets at a time; this bounds the memory
-_JSON = (".jsonl", ".ndjson", ".json")
-_UNREADABLE = (".parquet", ".arrow", ".zst", ".bz2", ".xz", ".zip", ".7z", ".tar", ".tgz", ".lz4")
+_MAX_SEQ_LEN = 1 << 24
 
 
 class _Piece(NamedTuple):
@@ -43,164 +48,291 @@ def _cut(text: str) -> int:
     return len(text)
 
 
-def _pieces(file: IO[str]) -> Iterator[_Piece]:
-    text, first = file.read(_PIECE), True
-    while text:
-        more = file.read(_PIECE)
-        end = _cut(text) if more else len(text)
-        yield _Piece(text[:end], first, last=not more)
-        text, first = text[end:] + more, False
+def _pieces(blocks: Iterable[str]) -> Iterator[_Piece]:
+    """The cuts depend on the text alone, and not on the blocks that its encoding gave."""
+    text, start, stop, first = "", 0, _PIECE, True
+    for block in blocks:
+        text, start, stop = text[start:] + block, 0, stop - start
+        while len(text) > stop:
+            end = start + _cut(text[start:stop])
+            yield _Piece(text[start:end], first, last=False)
+            start, stop, first = end, stop + _PIECE, False
+    if text:
+        yield _Piece(text[start:], first, last=True)
 
 
-def _check_text(text: str, path: Path, line: int) -> None:
-    """Bytes that are not UTF-8 were read as surrogates, which no real text has."""
-    if bad := re.search("[\0\ud800-\udfff]", text):
-        line += text.count("\n", 0, bad.start())
-        raise UsageError(f"{path}, line {line}: not UTF-8 text; convert the file with iconv")
+class _Text:
+    """Documents as one stream of tokens, which may be cut anywhere."""
 
+    def __init__(self, tokenizer: Tokenizer, key: str, dtype: str) -> None:
+        self._parsed, self._key, self.dtype = _tokenizer.parse(tokenizer), key, np.dtype(dtype)
+        self.end_of_text = tokenizer.about["end_of_text"]
+        if self.end_of_text is None:
+            raise UsageError(
+                f"found no end-of-text token in {tokenizer}: give one as --end-of-text"
+            )
+        opening = self._parsed.encode("").ids  # a start-of-text token, if this tokenizer adds one
+        self._opening = opening[:-1] if opening[-1:] == [self.end_of_text] else opening
 
-def _json_text(line: str, key: str, path: Path, number: int) -> str:
-    _check_text(line, path, number)
-    try:
-        record = json.loads(line)
-    except ValueError as error:
-        problem = str(error).split(":")[0]
-        raise UsageError(
-            f"{path}, line {number}: not JSON ({problem}); each line must be one object"
-        ) from None
-    if not isinstance(record, dict) or not isinstance(record.get(key), str):
-        keys = f" among {list(record)}" if isinstance(record, dict) else ""
-        raise UsageError(
-            f"{path}, line {number}: no text under {key!r}{keys}; mend it, or give --text-key"
-        )
-    return re.sub("[\ud800-\udfff]", "\ufffd", record[key])  # JSON can spell half a character
-
-
-def _read(path: Path, raw: io.BufferedReader, key: str) -> Iterator[_Piece]:
-    stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    try:
-        utf16 = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        file = io.TextIOWrapper(stream, "utf-16" if utf16 else "utf-8-sig", "surrogateescape")
-        if path.name.lower().removesuffix(".gz").endswith(_JSON):
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield from _pieces(io.StringIO(_json_text(line, key, path, number)))
-        else:
-            number = 1
-            for piece in _pieces(file):
-                _check_text(piece.text, path, number)
-                number += piece.text.count("\n")
-                yield piece
-        file.detach()
-    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
-        raise UsageError(f"{path} is truncated or damaged ({error}): get it again") from None
-
-
-def _batches(files: list[Path], key: str) -> Iterator[tuple[list[_Piece], float]]:
-    """Enough pieces to keep the tokenizer's threads busy, and how much of the input is read."""
-    total, done = sum(file.stat().st_size for file in files) or 1, 0
-    batch: list[_Piece] = []
-    size = 0
-    for path in files:
-        with open(path, "rb") as raw:
-            for piece in _read(path, raw, key):
+    def _batches(self, documents: Iterable[Document]) -> Iterator[list[_Piece]]:
+        """Enough pieces at a time to keep the tokenizer's threads busy."""
+        batch: list[_Piece] = []
+        size = 0
+        for document in documents:
+            blocks = document.blocks
+            if document.record is not None:
+                blocks = [whole_characters(field(document, self._key, str))]
+            for piece in _pieces(blocks):
                 batch.append(piece)
                 size += len(piece.text) + 100
                 if size > 8 * _PIECE:
-                    yield batch, (done + raw.tell()) / total
+                    yield batch
                     batch, size = [], 0
-        done += path.stat().st_size
-    yield batch, 1.0
+        yield batch
+
+    def tokenize(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        for batch in self._batches(documents):
+            texts = [piece.text for piece in batch]
+            encodings = self._parsed.encode_batch(texts, add_special_tokens=False)
+            tokens: list[int] = []
+            for piece, encoding in zip(batch, encodings, strict=True):
+                tokens += self._opening if piece.first else []
+                tokens += encoding.ids
+                tokens += [self.end_of_text] if piece.last else []
+            yield np.array(tokens, self.dtype)
+
+    def boundary(self, position: int) -> int:
+        return position
+
+    def report(self) -> list[str]:
+        return []
 
 
-def _tokenize(files: list[Path], key: str, parsed: Any, end: int, out: IO, dtype: str) -> int:
-    opening = parsed.encode("").ids  # a start-of-text token, if this tokenizer adds one
-    opening = opening[:-1] if opening[-1:] == [end] else opening
-    count, shown, terminal = 0, time.monotonic(), sys.stderr.isatty()
-    for batch, share in _batches(files, key):
-        encodings = parsed.encode_batch([piece.text for piece in batch], add_special_tokens=False)
-        for piece, encoding in zip(batch, encodings, strict=True):
-            tokens = opening * piece.first + encoding.ids + [end] * piece.last
-            out.write(np.array(tokens, dtype).data)
-            count += len(tokens)
-        if terminal or share == 1 or time.monotonic() > shown + 10:
-            shown, bar = time.monotonic(), ("#" * int(30 * share)).ljust(30, ".")
-            line = f"[{bar}] {share:4.0%}  {count:,} tokens"
-            print(line, end="\r" if terminal and share < 1 else "\n", file=sys.stderr)
-    return count
+class _Chat:
+    """Conversations end to end or, given a length, packed in order into windows of that length.
+
+    Training reads a window together with the first token of the next, as its last target. That
+    token is the first of a conversation, which is never scored.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, key: str, dtype: str, seq_len: int | None) -> None:
+        self._marker, self._seq_len = Marker(tokenizer, key, dtype), seq_len
+        self.dtype = marked(dtype)
+        self._boundaries = array("q", [0])  # where each window or conversation ends
+        self._conversations = self._scored = self._padding = 0
+
+    @property
+    def end_of_text(self) -> int | None:
+        return self._marker.end_of_turn
+
+    def _marked(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        for document in documents:
+            whole = self._marker.mark(document)
+            tokens = whole[: self._seq_len]
+            if not tokens["scored"].any():
+                self._marker.remark(
+                    "left out, as no answer begins within --seq-len", document.place
+                )
+                continue
+            if len(tokens) < len(whole):
+                self._marker.remark(f"conversations cut to {len(tokens)} tokens", document.place)
+            self._conversations += 1
+            self._scored += int(tokens["scored"].sum())
+            yield tokens
+
+    def _packed(self, conversations: Iterable[np.ndarray], seq_len: int) -> Iterator[np.ndarray]:
+        held: list[np.ndarray] = []
+        room = seq_len
+        for tokens in conversations:
+            if len(tokens) > room:
+                yield self._padded(held, room)
+                held, room = [], seq_len
+            held.append(tokens)
+            room -= len(tokens)
+        if held:
+            yield self._padded(held, room)
+
+    def _padded(self, conversations: list[np.ndarray], room: int) -> np.ndarray:
+        self._padding += room
+        padding = np.array([(self.end_of_text, False)], self.dtype).repeat(room)
+        return np.concatenate([*conversations, padding])
+
+    def tokenize(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        units = self._marked(documents)
+        for tokens in self._packed(units, self._seq_len) if self._seq_len else units:
+            self._boundaries.append(self._boundaries[-1] + len(tokens))
+            yield tokens
+
+    def boundary(self, position: int) -> int:
+        """The last place, up to `position`, that is inside no conversation."""
+        return self._boundaries[bisect.bisect_right(self._boundaries, max(0, position)) - 1]
+
+    def report(self) -> list[str]:
+        total = f"{self._conversations:,} conversations with {self._scored:,} scored tokens"
+        if self._seq_len:
+            total += f", and {self._padding:,} of padding"
+        else:
+            total += "; they straddle windows, which --seq-len prevents"
+        return [total, *self._marker.remarks()]
 
 
-def _carve(stream: Path, shards: dict[str, range], dtype: str) -> None:
+def _choose_encoder(
+    args: argparse.Namespace, tokenizer: Tokenizer, first: Document
+) -> _Text | _Chat:
+    """The first document says whether this is text or chat."""
+    record, key = first.record or {}, args.text_key
+    if key is None:
+        has_text = record.get("text") is not None and not args.seq_len
+        key = "messages" if "messages" in record and not has_text else "text"
+        if has_text and "messages" in record:
+            print("reading 'text'; to score only the answers, give --text-key messages")
+    dtype = "<u2" if tokenizer.about["size"] <= 1 << 16 else "<u4"
+    if isinstance(record.get(key), list) or (key == "messages" and not args.text_key):
+        return _Chat(tokenizer, key, dtype, args.seq_len)
+    if args.seq_len:
+        raise UsageError(
+            f'{first.place} has no "messages", and --seq-len packs conversations: leave it out for '
+            "text, or give --text-key"
+        )
+    return _Text(tokenizer, key, dtype)
+
+
+class _Stream:
+    """All tokens in one file, with a progress bar."""
+
+    def __init__(self, file: IO[bytes], reader: Reader) -> None:
+        self._file, self._reader, self.count = file, reader, 0
+        self._shown, self._terminal = time.monotonic(), sys.stderr.isatty()
+
+    def write(self, arrays: Iterable[np.ndarray]) -> None:
+        for tokens in arrays:
+            self._file.write(tokens.tobytes())
+            self.count += len(tokens)
+            if time.monotonic() > self._shown + (0.1 if self._terminal else 10):
+                self.show(self._reader.share, end="\r" if self._terminal else "\n")
+
+    def show(self, share: float, end: str = "\n") -> None:
+        self._shown, bar = time.monotonic(), ("#" * int(30 * share)).ljust(30, ".")
+        print(f"[{bar}] {share:4.0%}  {self.count:,} tokens", end=end, file=sys.stderr)
+
+
+def _carve(stream: Path, shards: dict[str, range], dtype: np.dtype) -> None:
     """Move the stream into .npy files from its end, so that the disk never holds it twice."""
     with open(stream, "r+b") as source:
         for name, span in reversed(shards.items()):
             with open(stream.with_name(name), "wb") as shard:
-                header = {"descr": dtype, "fortran_order": False, "shape": (len(span),)}
+                descr = np.lib.format.dtype_to_descr(dtype)
+                header = {"descr": descr, "fortran_order": False, "shape": (len(span),)}
                 np.lib.format.write_array_header_1_0(shard, header)
-                start = source.seek(span.start * np.dtype(dtype).itemsize)
+                start = source.seek(span.start * dtype.itemsize)
                 shutil.copyfileobj(source, shard)
             source.truncate(start)
     os.remove(stream)
 
 
-def _prepare() -> None:
-    parser = train.Parser(description=__doc__)
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(description=__doc__)
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="files or folders")
     parser.add_argument("--tokenizer", required=True, help="a hub name, folder, file or run")
     parser.add_argument("--out", required=True, type=Path, help="the folder to create")
-    parser.add_argument("--text-key", default="text", help="in JSON Lines (default: text)")
+    parser.add_argument("--text-key", help="of the records (default: text, or else messages)")
     parser.add_argument("--end-of-text", metavar="TOKEN", help="(default: the tokenizer's own)")
+    parser.add_argument("--seq-len", type=int, help="pack conversations into windows this long")
+    parser.add_argument("--val-data", type=Path, help="(default: the inputs' validation files)")
     parser.add_argument(
-        "--val-tokens", type=int, help="taken from the end (default: 10%%, at most 10 million)"
+        "--val-tokens",
+        type=int,
+        help="taken from the end (default: 10%%, at most 10 million), or kept of validation files",
     )
     parser.add_argument("--shard-tokens", type=int, default=10**8, help="(default: 100 million)")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if args.shard_tokens < 1 or (args.val_tokens is not None and args.val_tokens < 1):
         raise UsageError("--shard-tokens and --val-tokens must be at least 1")
-    files = [file for path in args.inputs for file in train.list_files(path)]
-    for file in files:
-        if file.name.lower().removesuffix(".gz").endswith(_UNREADABLE):
-            raise UsageError(f"cannot read {file}: make it text or JSON Lines, plain or gzip")
+    if args.seq_len is not None and not 2 <= args.seq_len <= _MAX_SEQ_LEN:
+        raise UsageError(f"--seq-len must be from 2 to {_MAX_SEQ_LEN}")
+    return args
 
+
+def _find_tokenizer(name: str, end_of_text: str | None) -> Tokenizer:
+    tokenizer = _tokenizer.find(name)
+    if tokenizer.about["kind"] != "huggingface":
+        raise UsageError(
+            f"{name} has no Hugging Face tokenizer ({tokenizer}): give train.py data of the kind "
+            "that it was trained on"
+        )
+    if end_of_text:
+        tokenizer.about["end_of_text"] = _tokenizer.parse(tokenizer).token_to_id(end_of_text)
+        if tokenizer.about["end_of_text"] is None:
+            raise UsageError(
+                f"{tokenizer} has no token {end_of_text!r}: give another --end-of-text"
+            )
+    return tokenizer
+
+
+def _choose_spans(
+    args: argparse.Namespace, encoder: _Text | _Chat, cut: int, count: int, val_files: bool
+) -> dict[str, range]:
+    """Where in the stream each split is. The training files' tokens end at `cut`."""
+    if not val_files:
+        cut = encoder.boundary(count - (args.val_tokens or min(count // 10, 10**7)))
+    elif args.val_tokens:
+        count = encoder.boundary(min(count, cut + args.val_tokens))
+    if not 0 < cut < count:
+        empty, change = ("training", "lower") if cut <= 0 else ("validation", "raise")
+        flags = f"{change} --val-tokens" + (", or lower --seq-len" if args.seq_len else "")
+        raise UsageError(
+            f"the tokens are too few to split, with none for {empty}: add data, or {flags}"
+        )
+    return {"train": range(cut), "val": range(cut, count)}
+
+
+def _prepare(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    splits = find_splits(args.inputs, args.val_data, args.out, tokens=False)
+    reader = Reader(splits.train + splits.val, args.text_key or "text")
     with _command.new_folder(args.out) as folder:
-        about, attachments = tokenizer = _tokenizer.find(args.tokenizer)
-        if about["kind"] != "huggingface":
-            raise UsageError(
-                f"{args.tokenizer} has no Hugging Face tokenizer ({tokenizer}): give train.py "
-                "data of the kind that it was trained on"
-            )
-        parsed = _tokenizer.parse(tokenizer)
-        if args.end_of_text:
-            about["end_of_text"] = parsed.token_to_id(args.end_of_text)
-        if about["end_of_text"] is None:
-            raise UsageError(
-                f"found no end-of-text token in {tokenizer}: give one as --end-of-text"
-            )
-        dtype, stream = "<u2" if about["size"] <= 1 << 16 else "<u4", folder / "tokens.partial"
-        with open(stream, "wb") as out:
-            count = _tokenize(files, args.text_key, parsed, about["end_of_text"], out, dtype)
+        tokenizer = _find_tokenizer(args.tokenizer, args.end_of_text)
+        documents = reader.documents(splits.train)
+        first = next(documents, None)
+        if first is None:
+            raise UsageError(f"{splits.train[0]} has no records: give a file that has some")
+        encoder = _choose_encoder(args, tokenizer, first)
+        if len(splits.train + splits.val) > 1 or args.inputs[0].is_dir():
+            print(*splits.notes, sep="\n", flush=True)
 
-        cut = count - (args.val_tokens or min(count // 10, 10**7))
-        if not 0 < cut < count:
-            raise UsageError(
-                f"{count} tokens are too few to split: add text, or lower --val-tokens"
-            )
+        partial = folder / "tokens.partial"
+        with open(partial, "wb") as file:
+            stream = _Stream(file, reader)
+            stream.write(encoder.tokenize(itertools.chain([first], documents)))
+            cut = stream.count
+            stream.write(encoder.tokenize(reader.documents(splits.val)))
+        stream.show(1.0)
+        for line in encoder.report():
+            print(line)
+
+        spans = _choose_spans(args, encoder, cut, stream.count, bool(splits.val))
+        os.truncate(partial, spans["val"].stop * encoder.dtype.itemsize)
+        window = args.seq_len or 1
+        size = max(1, args.shard_tokens // window) * window
         shards = {
-            f"{split}_{number:05d}.npy": span[start : start + args.shard_tokens]
-            for split, span in (("train", range(cut)), ("val", range(cut, count)))
-            for number, start in enumerate(range(0, len(span), args.shard_tokens))
+            f"{split}_{number:05d}.npy": span[start : start + size]
+            for split, span in spans.items()
+            for number, start in enumerate(range(0, len(span), size))
         }
-        for name, content in attachments.items():
+        for name, content in tokenizer.files.items():
             (folder / name).write_bytes(content)
+        if not args.end_of_text:
+            tokenizer.about["end_of_text"] = encoder.end_of_text
         # The list comes first: with it, train.py refuses a folder that lacks a shard.
-        dataset = {"tokenizer": about, "shards": list(shards)}
+        dataset = {"tokenizer": tokenizer.about, "shards": list(shards), "seq_len": args.seq_len}
         (folder / "dataset.json").write_text(json.dumps(dataset, indent=1))
-        _carve(stream, shards, dtype)
-    print(f"{cut:,} training and {count - cut:,} validation tokens; use --data {args.out}")
+        _carve(partial, shards, encoder.dtype)
+    sizes = f"{len(spans['train']):,} training and {len(spans['val']):,} validation tokens"
+    print(f"{sizes}; use --data {args.out}" + (f" --seq-len {window}" if args.seq_len else ""))
 
 
 def main() -> NoReturn:
-    _command.run(_prepare)
+    _command.run(lambda: _prepare(sys.argv[1:]))
 
 
 if __name__ == "__main__":
