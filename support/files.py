@@ -139,8 +139,8 @@ class _Finder:
             files = self._without(files, lambda file: _named(file, _PAPERS), why)
         return files
 
-    def split(self, paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-        """The training files and the validation files, told apart by the words in their names."""
+    def split(self, paths: Sequence[Path]) -> tuple[list[Path], list[Path], list[Path]]:
+        """The training, validation and test files, told apart by the words in their names."""
         found: list[tuple[Path, str | None]] = []
         for path in map(self._megatron_pair, paths):
             own_role = _role(path.name) if len(paths) > 1 else None  # one path alone is all data
@@ -152,13 +152,10 @@ class _Finder:
             roles = {file: role for role, group in by_role.items() for file in _once(group)}
             self.note("left out", [f for f in files if f not in roles], "a link to another of them")
             found += [(file, roles[file]) for file in files if file in roles]
-        held_out = {"val"}
-        if any(role == "train" for _, role in found):
-            held_out.add("test")
-            tests = [file for file, role in found if role == "test"]
-            self.note("left out", tests, "for the word test; rename a file to train on it")
+        held_out = {"val", "test"} if any(role == "train" for _, role in found) else {"val"}
         train = [file for file, role in found if role not in held_out]
-        return train, [file for file, role in found if role == "val"]
+        val = [file for file, role in found if role == "val"]
+        return train, val, [file for file, role in found if role in held_out - {"val"}]
 
 
 def find_splits(
@@ -166,18 +163,20 @@ def find_splits(
 ) -> Splits:
     """`tokens` says which to take from a folder that has both: token files, or the others."""
     finder = _Finder(out_dir, tokens)
-    train, val = finder.split(paths)
-    why = "for the word val, valid or validation; rename a file to train on it"
+    train, val, unused = finder.split(paths)
+    why = "for val, valid or validation in the path; rename a file, or give --val-data"
+    if val and is_tokens(val[0]):
+        why = "or give --val-data"
     if val_path:
-        named_val = val
-        others, val = finder.split([val_path])
-        val = val or others
+        others, chosen, tests = finder.split([val_path])
+        unused += val + others + tests
+        val = chosen or others
         held_out = {file.resolve() for file in val}
-        unused = [file for file in named_val if file.resolve() not in held_out]
-        finder.note("left out", unused, why)
         rest = [file for file in train if file.resolve() not in held_out]
         why = "from --val-data" if rest else "from --val-data, which is the training data too"
         train = rest or train
+        used = held_out | {file.resolve() for file in train}
+        unused = [file for file in dict.fromkeys(unused) if file.resolve() not in used]
     if not train:
         names = ", ".join(map(str, paths[:5]))
         raise UsageError(f"{names} has no training files: add one with train in its name")
@@ -187,6 +186,8 @@ def find_splits(
     finder.note("validation", val, why)
     if not val:
         finder.notes.append("validation: the end of the training data (or give --val-data)")
+    words = "test or val" if val_path else "test"
+    finder.note("left out", unused, f"for the word {words} in a path; rename a file to use it")
     if len(train) > 1:
         words = "test|testing|dev|eval|evaluation|heldout|holdout"
         doubtful = [file for file in train if _has_word(finder.names[file], words)]

@@ -190,7 +190,9 @@ def test_the_opening_lines_say_which_files_went_where_and_the_remedies_work(tmp_
     assert "The Acid Test.txt" in describe_run(plan("--seq-len 4", ["--data", books]), [1])
     other = write(tmp_path, {"other.txt": "e" * 99}) / "other.txt"
     assert letters(["--data", books, "--val-data", other]) == ["ad", "e"]
-    assert any("left out: Val d'Isere" in n for n in opened(books, val_data=other).train.notes)
+    assert (
+        "left out: The Acid Test.txt, Val d'Isere" in opened(books, val_data=other).train.notes[2]
+    )
     (books / "The Acid Test.txt").rename(books / "Acid.txt")
     assert letters(["--data", books]) == ["abd", "c"]
 

@@ -131,10 +131,11 @@ def test_names_split_the_files_as_they_do_for_data(tmp_path, bpe, capsys, as_fol
 
 
 @quick
-def test_val_data_and_val_tokens_choose_what_validates(tmp_path, bpe):
+def test_val_data_and_val_tokens_choose_what_validates(tmp_path, bpe, capsys):
     folder, size = write_splits(tmp_path / "splits"), len(bpe.encode("stone").ids) + 1
     prepare_here(tmp_path, [folder, "--val-data", folder / "test.jsonl", "--val-tokens", 2 * size])
     assert documents_of(tmp_path, bpe) == [["apple"] * 3, ["stone"] * 2]
+    assert "left out: validation.jsonl (" in capsys.readouterr().out
 
 
 @quick
