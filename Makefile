@@ -4,7 +4,7 @@ OUT ?= out
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: train test lint
+.PHONY: train test test-gpu lint
 
 train: .venv/train-ready
 	$(BIN)/torchrun train.py --out-dir $(OUT) $(ARGS)
@@ -12,6 +12,11 @@ train: .venv/train-ready
 
 test: .venv/test-ready
 	$(BIN)/pytest $(ARGS)
+
+# DEVICE=cpu rehearses the same tests without a GPU.
+test-gpu: DEVICE = cuda
+test-gpu: .venv/test-ready
+	NANOSHARD_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -v -rfEs -m "" test_e2e.py tests/test_tuned.py $(ARGS)
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .

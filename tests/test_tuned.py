@@ -1,0 +1,97 @@
+"""The paths that float64 never reaches: bfloat16, fused attention, --compile and sampling.
+
+`make test-gpu` runs them after test_e2e.py, and `make test-gpu DEVICE=cpu` rehearses that.
+"""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import test_e2e
+from test_e2e import DENSE, DEVICE, EXPERTS, MANY_AXES, ROOT, metrics, visible_devices
+from tools import sample
+
+pytestmark = pytest.mark.tuned
+runs, shared_runs = test_e2e.runs, test_e2e.shared_runs  # fixtures
+
+# Heads that flash attention takes, and a vocabulary of more than one of the loss's blocks.
+SIZE = "--n-layer 2 --n-embd 128 --ffn-hidden 128 --seq-len 32 --vocab-size 8200 --lr 0.002"
+BFLOAT16 = f"{SIZE} --dtype bfloat16"
+MUON = f"{EXPERTS} --optimizer muon"
+
+
+def assert_close_run(out, expected):
+    """bfloat16 has 8 bits, and a token near a tie may go to another expert."""
+    for line, wanted in zip(metrics(out), metrics(expected), strict=True):
+        assert line.keys() == wanted.keys()
+        for name, tolerance in ("loss", 0.005), ("val_loss", 0.005), ("grad_norm", 0.05):
+            assert line.get(name) == pytest.approx(wanted.get(name), rel=tolerance), line
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("model", [DENSE, MUON], ids=["dense", "experts"])
+def test_a_fast_dtype_follows_float64(runs, model, dtype):
+    fast = runs.undisturbed(1, model, SIZE, f"--dtype {dtype}")
+    exact = runs.undisturbed(1, model, SIZE)
+    assert_close_run(fast, exact)
+    assert metrics(fast)[0]["loss"] != pytest.approx(metrics(exact)[0]["loss"], rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "model", "layout"),
+    [
+        pytest.param(1, DENSE, "", id="dense"),
+        pytest.param(1, MUON, "", id="experts"),
+        pytest.param(2, DENSE, "--shard-weights", id="sharded-weights"),
+        pytest.param(2, DENSE, "--tp 2", id="tp"),
+    ],
+)
+def test_compiled_bfloat16_follows_float64(runs, ranks, model, layout):
+    compiled = runs.undisturbed(ranks, model, BFLOAT16, layout, "--compile")
+    assert_close_run(compiled, runs.undisturbed(1, model, SIZE))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        pytest.param(1, f"{DENSE} --micro-batch-size 2 --recompute", id="one-rank"),
+        pytest.param(2, f"{DENSE} --shard-weights", id="sharded-weights"),
+        pytest.param(2, f"{DENSE} --tp 2", id="tp"),
+        pytest.param(2, f"{DENSE} --cp 2", id="cp"),
+        pytest.param(2, f"{DENSE} --pp 2 --schedule zero-bubble", id="pp"),
+        pytest.param(2, f"{EXPERTS} --ep 2", id="ep"),
+        pytest.param(4, f"{DENSE} --tp 2 --cp 2", id="tp-cp"),
+        pytest.param(8, f"{EXPERTS} {MANY_AXES}", id="dp-tp-pp-ep"),
+    ],
+)
+def test_verify_passes_in_bfloat16(runs, out, ranks, flags):
+    launcher = runs.torchrun(ranks, out, BFLOAT16, flags, script=["-m", "tools.verify"]).succeeds()
+    assert "bfloat16" in launcher.log.read_text()
+
+
+def test_a_bfloat16_run_resumes(runs, out):
+    runs.torchrun(1, out, MUON, BFLOAT16, "--stop-after 3").succeeds()
+    runs.torchrun(1, out, MUON, BFLOAT16).succeeds()
+    assert_close_run(out, runs.undisturbed(1, MUON, SIZE, "--dtype bfloat16"))
+
+
+@pytest.mark.parametrize("model", [DENSE, MUON], ids=["dense", "experts"])
+def test_sampling_says_what_was_learned(runs, model):
+    lesson = "--vocab-size 256 --steps 80 --lr 0.005 --eval-every 0"
+    out = runs.undisturbed(1, model, BFLOAT16, lesson)
+
+    flags = ["--prompt", "12 squ", "--temperature", "0", "--max-tokens", "8"]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": visible_devices(1, machines=1)[0]}
+    command = [sys.executable, "-m", "tools.sample", out, *flags]
+    assert subprocess.check_output(command, cwd=ROOT, env=env, text=True) == "12 squared is \n"
+
+    net, prompt = sample.load_model(out, DEVICE), list(b"12 squ")
+    for use_cache in True, False:
+        tokens = sample.generate(net, prompt, temperature=0, use_cache=use_cache)
+        assert bytes(itertools.islice(tokens, 8)) == b"ared is "
+    here = net(torch.tensor([prompt], device=DEVICE)).cpu()
+    assert torch.allclose(here, sample.load_model(out)(torch.tensor([prompt])), atol=0.05)
