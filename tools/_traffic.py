@@ -3,6 +3,8 @@
 gloo buffers sends, matches by tag and accepts the wrong size, so a run that passes on a CPU can
 still hang on GPUs. The replay is stricter than NCCL itself: every operation, asynchronous or not,
 blocks its rank until all its partners have reached it.
+
+The recorder needs no peers and no values, so it also works under the `fake` backend on `meta`.
 """
 
 import contextlib
@@ -14,6 +16,7 @@ import threading
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -38,6 +41,7 @@ _KINDS = {
     "irecv": "recv",
     "recv": "recv",
 }
+_WRAPPERS = ("_gather", "_scatter", "_Collective.forward", "all_gather", "all_to_all", "reduce_")
 
 
 class Op(NamedTuple):
@@ -49,6 +53,14 @@ class Op(NamedTuple):
     receives: dict[int, int]
     flaw: str = ""  # a rule that the call breaks on its own
     where: str = ""
+    meaning: str = ""  # what the caller asked for: on a CPU, all_to_all stands in for two others
+
+    def bytes_to(self, rank: int) -> dict[int, float]:
+        """What `rank`, whose operation this is, sends to each of the others. An all-reduce counts
+        as a reduce-scatter and an all-gather, which is what a ring moves."""
+        n_members = len(self.sends) or 1
+        share = {"all_reduce": 2 / n_members, "broadcast": 1 / n_members}.get(self.kind, 1)
+        return {peer: size * share for peer, size in self.sends.items() if peer != rank}
 
     def __str__(self) -> str:
         ranks = sorted(self.sends | self.receives)
@@ -59,6 +71,9 @@ class Op(NamedTuple):
 
 
 Record = list[list[Op]]  # one entry for each call; only batch_isend_irecv has several operations
+# Gives a context to stand around each part of a call: "start" and "wait" for an asynchronous one,
+# and "call" for one that blocks.
+Watch = Callable[[str, Op], AbstractContextManager]
 
 
 def _axis_names(mesh: parallel.Mesh) -> dict[Any, str]:
@@ -95,7 +110,7 @@ def _describe(kind: str, call: dict[str, Any], axes: dict[Any, str]) -> Op:
         "comes from a second thread": threading.current_thread() is not threading.main_thread()
         and not in_backward,
     }
-    caller = next(f for f, _ in traceback.walk_stack(None) if f.f_code.co_filename != __file__)
+    meaning, where = _origin(kind)
     return Op(
         kind,
         axes.get(group, "default"),
@@ -104,23 +119,60 @@ def _describe(kind: str, call: dict[str, Any], axes: dict[Any, str]) -> Op:
         sends,
         receives,
         flaw=" and ".join(flaw for flaw, broken in flaws.items() if broken),
-        where=f"({Path(caller.f_code.co_filename).name}:{caller.f_lineno})",
+        where=where,
+        meaning=meaning,
     )
 
 
+def _origin(kind: str) -> tuple[str, str]:
+    """The collective that was asked for, and the line that asked, above parallel.py's wrappers."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        file, function = frame.f_code.co_filename, frame.f_code.co_qualname
+        if file == parallel.__file__ and function.startswith("Group."):
+            kind = frame.f_code.co_name
+        elif file == parallel.__file__ and function.startswith(_WRAPPERS):
+            continue
+        elif file != __file__ and function != "Function.apply":
+            return kind, f"({Path(file).name}:{line}, {function})"
+    return kind, ""
+
+
+class _Watched:
+    """An asynchronous call's handle, whose `wait` is watched."""
+
+    def __init__(self, work: Any, op: Op, watch: Watch) -> None:
+        self._work, self._op, self._watch = work, op, watch
+
+    def wait(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watch("wait", self._op):
+            return self._work.wait(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
+
+
 @contextlib.contextmanager
-def recording(mesh: parallel.Mesh) -> Iterator[Record]:
-    """Note every call that this rank makes to torch.distributed, and pass it on."""
+def recording(mesh: parallel.Mesh, watch: Watch | None = None) -> Iterator[Record]:
+    """Note every call that this rank makes to torch.distributed, and pass it on. Those that carry
+    Python objects are left out: they use gloo on every device."""
     record: Record = []
     axes, real_batch, real_op = _axis_names(mesh), dist.batch_isend_irecv, dist.P2POp
 
-    def spy(kind: str, function: Callable) -> Callable:
+    def spy(name: str) -> Callable:
+        function = getattr(dist, name)
         signature = inspect.signature(function)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            record.append([_describe(kind, signature.bind(*args, **kwargs).arguments, axes)])
-            return function(*args, **kwargs)
+            arguments = signature.bind(*args, **kwargs).arguments
+            op = _describe(_KINDS[name], arguments, axes)
+            record.append([op])
+            if watch is None:
+                return function(*args, **kwargs)
+            blocks = not (arguments.get("async_op") or name in ("isend", "irecv"))
+            with watch("call" if blocks else "start", op):
+                result = function(*args, **kwargs)
+            return result if blocks else _Watched(result, op, watch)
 
         return call
 
@@ -134,9 +186,7 @@ def recording(mesh: parallel.Mesh) -> Iterator[Record]:
     def p2p_op(function: Any, *args: Any, **kwargs: Any) -> Any:  # it insists on the real isend
         return real_op(function.__wrapped__, *args, **kwargs)
 
-    spies: Any = {
-        name: spy(_KINDS[name], getattr(dist, name)) for name in _KINDS if hasattr(dist, name)
-    }
+    spies: Any = {name: spy(name) for name in _KINDS if hasattr(dist, name)}
     with mock.patch.multiple(dist, batch_isend_irecv=batch, P2POp=p2p_op, **spies):
         yield record
 
@@ -194,12 +244,17 @@ def _mismatch(party: dict[int, Op]) -> str | None:
     return None
 
 
-def bytes_by_axis(records: Sequence[Record]) -> dict[str, int]:
-    """The bytes that all ranks together send, counting an all-reduce as a ring does."""
+def bytes_sent(record: Record, rank: int) -> dict[str, float]:
+    """By axis, the bytes that one rank sends."""
     total: dict[str, Any] = Counter()
+    for op in (op for call in record for op in call):
+        total[op.axis] += sum(op.bytes_to(rank).values())
+    return dict(total)
+
+
+def bytes_by_axis(records: Sequence[Record]) -> dict[str, int]:
+    """The bytes that all ranks together send."""
+    total: Any = Counter()
     for rank, record in enumerate(records):
-        for op in (op for call in record for op in call):
-            sent = sum(size for peer, size in op.sends.items() if peer != rank)
-            share = {"all_reduce": 2 / len(op.sends or [0]), "broadcast": 1 / len(op.sends or [0])}
-            total[op.axis] += sent * share.get(op.kind, 1)
+        total.update(bytes_sent(record, rank))
     return {axis: round(size) for axis, size in sorted(total.items())}

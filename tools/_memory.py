@@ -1,0 +1,118 @@
+"""Count the bytes of live tensors, and their peak, on any device: `meta` too.
+
+    with counting(device, existing=True) as memory:
+        trainer.step()
+    memory.peak
+
+What is counted is storage, so views cost nothing, and a tensor that only autograd holds costs all
+of its bytes. A kernel's own scratch space and the allocator's waste are not seen. Every operator
+goes through Python meanwhile, which is slow and turns torch.compile off: never time such a step.
+"""
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Memory(TorchDispatchMode):
+    """`live` and `peak` are bytes. To find the peak of a part, set `peak = live` before it."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._device_type = torch.device(device).type
+        self._sizes: dict[int, int] = {}  # by the id of the storage
+        self._finalizers: dict[int, weakref.finalize] = {}
+        self._lock = threading.RLock()  # gloo's threads let go of tensors too
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        """Count tensors that existed before the counting began. None counts twice."""
+        for storage in _storages(tensors):
+            self._note(storage)
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        before = {id(storage): storage.nbytes() for storage in _storages([*args, *kwargs.values()])}
+        result = operator(*args, **kwargs)
+        is_fresh = operator is torch.ops.aten.lift_fresh.default  # torch.tensor made its input
+        for storage in _storages([result]):
+            if is_fresh or before.get(id(storage)) != storage.nbytes():  # not a view, nor in place
+                self._note(storage)
+        return result
+
+    def _note(self, storage: UntypedStorage) -> None:
+        """A storage is new, or has a new size."""
+        if storage.device.type != self._device_type:
+            return
+        key, size = id(storage), storage.nbytes()
+        with self._lock:
+            if key not in self._sizes:  # its Python object lives exactly as long as it does
+                self._finalizers[key] = weakref.finalize(storage, self._forget, key)
+            growth = size - self._sizes.get(key, 0)
+            self._sizes[key] = size
+            self.live += growth
+            self.peak = max(self.peak, self.live)
+
+    def _forget(self, key: int) -> None:
+        with self._lock:
+            self.live -= self._sizes.pop(key)
+            del self._finalizers[key]
+
+    def _stop(self) -> None:
+        for finalizer in self._finalizers.copy().values():
+            finalizer.detach()
+
+
+def _storages(values: Iterable[Any]) -> Iterator[UntypedStorage]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _storages(value)
+        elif isinstance(value, Tensor) and torch._C._has_storage(value):
+            yield value.untyped_storage()
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    """What these tensors hold now, with each storage counted once."""
+    return sum({id(storage): storage.nbytes() for storage in _storages(tensors)}.values())
+
+
+def _all_tensors() -> list[Tensor]:
+    """Those that Python can see, and their gradients."""
+    gc.collect()
+    tensors = [thing for thing in gc.get_objects() if type(thing) in (Tensor, torch.nn.Parameter)]
+    return tensors + [x.grad for x in tensors if x.is_leaf and x.grad is not None]
+
+
+@contextlib.contextmanager
+def counting(
+    device: torch.device | str, existing: bool | Iterable[Tensor] = False
+) -> Iterator[Memory]:
+    """Count what is made on this kind of device from now on, and the `existing` tensors: those
+    given, or with True all of the process's. Afterwards the numbers stay as they were."""
+    memory, real_resize = Memory(device), UntypedStorage.resize_
+    if existing is True:
+        memory.add(_all_tensors())
+    elif existing is not False:
+        memory.add(existing)
+    del existing  # or we would keep them alive
+
+    def resize(storage: UntypedStorage, size: int) -> Any:  # --shard-weights; it is no operator
+        result = real_resize(storage, size)
+        memory._note(storage)
+        return result
+
+    try:
+        with mock.patch.object(UntypedStorage, "resize_", resize), memory:
+            yield memory
+    finally:
+        memory._stop()
