@@ -6,7 +6,8 @@ Runs are real processes that execute train.py under torchrun, on loopback. They 
     start(...)     a share of one 8-rank launch, whose workers import torch once and then fork for
                    each job. That takes a tenth of the time.
 
-Faults come from `patch`: Python source that runs in each rank before train.py's `main`.
+Faults come from `patch`: Python source that runs in each rank before train.py's `main`. Modules in
+the folder `source` take the place of the project's.
 """
 
 import atexit
@@ -134,15 +135,17 @@ class Job:
 
     live = []
 
-    def __init__(self, patch, entry):
+    def __init__(self, patch, entry, source=None):
         self.folder = Path(tempfile.mkdtemp(dir=SCRATCH))
         self.log = self.folder / "log"
         self.log.touch()
         self.script = [str(ROOT / "train.py")] if entry == "train" else ["-m", entry]
-        if patch is not None:
+        if patch is not None or source:
             self.script = [str(self.folder / "patched.py")]
             main = f"import {entry}\n{entry}.main()\n"
-            Path(self.script[0]).write_text(PRELUDE + textwrap.dedent(patch) + "\n" + main)
+            first = f"import sys\nsys.path.insert(0, {str(source)!r})" if source else ""
+            body = textwrap.dedent(patch or "")
+            Path(self.script[0]).write_text(first + PRELUDE + body + "\n" + main)
         Job.live.append(self)
 
     @property
@@ -228,8 +231,8 @@ def shared_workers():
 class Share(Job):
     """With `ranks` 0 there is no launcher to be seen, as in plain `python train.py`."""
 
-    def __init__(self, ranks, argv, patch=None, entry="train"):
-        super().__init__(patch, entry)
+    def __init__(self, ranks, argv, patch=None, entry="train", source=None):
+        super().__init__(patch, entry, source)
         self.running, self.codes = {}, {}
         for rank in range(ranks or 1):
             env = ENV | {"TORCHELASTIC_ERROR_FILE": str(self.folder / f"error{rank}.json")}
@@ -258,8 +261,8 @@ def torchrun(ranks, out, *flags, **how):
     return Launch(ranks, words(TINY, ["--out-dir", out], *flags), **how)
 
 
-def start(ranks, out, *flags, patch=None):
-    return Share(ranks, words(TINY, ["--out-dir", out], *flags), patch)
+def start(ranks, out, *flags, patch=None, source=None):
+    return Share(ranks, words(TINY, ["--out-dir", out], *flags), patch, source=source)
 
 
 def run(ranks, out, *flags, patch=None):

@@ -126,6 +126,38 @@ def test_a_hung_rank_ends_the_job_at_the_timeout_and_is_shown_where_it_hangs(out
     assert status(out) == ("failed", 2)
 
 
+def test_a_hang_is_reported_where_collectives_never_time_out_in_python(out):
+    """As on NCCL, whose own time-out aborts the process from C++."""
+    patch = """
+        import datetime
+        new_group = dist.new_group
+        dist.new_group = lambda ranks, *_: new_group(ranks, datetime.timedelta(hours=1), "gloo")
+        support.hardware.uses_nccl = lambda cfg: True
+        def hang_for_ever(*_):
+            threading.Event().wait()
+        if RANK == 1:
+            before(train.Trainer, "step", hang_for_ever, call=3)
+    """
+    job = torchrun(2, out, "--timeout 5", patch=patch)
+    assert "hang_for_ever" in job.fails().error and status(out) == ("failed", 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_launcher_that_dies_before_its_ranks_can_note_it_leaves_no_orphan(out, tmp_path):
+    script = tmp_path / "late.py"
+    script.write_text(
+        f"import os, time\nwhile not os.path.exists({str(tmp_path / 'go')!r}):\n"
+        "    time.sleep(0.01)\nimport train\ntrain.main()\n"
+    )
+    job = torchrun(2, out, script=[script])
+    wait_until(lambda: len(job.workers()) == 2)
+    job.launcher.kill()
+    job.launcher.wait()
+    (tmp_path / "go").touch()
+    job.wait()  # for the ranks, which would otherwise wait for --timeout
+    assert not out.exists()
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_max_restarts_recovers_from_a_killed_worker_unaided(out, nodes):
     patch = f"""

@@ -10,6 +10,7 @@ import torch
 import checkpoint
 import train
 from harness import (
+    DENSE,
     EVERYTHING,
     MOE,
     ROOT,
@@ -42,6 +43,7 @@ from harness import (
         (8, "--n-layer 2 --tp 2 --optimizer-instances 2"),
         (8, "--n-layer 2 --tp 2 --optimizer-instances 2 --n-expert 8 --ep 2"),
         (8, "--n-layer 2 --tp 4"),
+        (4, f"{DENSE} --n-layer 2 --cp 2 --shard-weights --dtype bfloat16"),
         (8, EVERYTHING),
     ],
 )
@@ -60,9 +62,9 @@ def test_a_run_can_change_its_layout_at_every_step(out, optimizer):
         (8, "--tp 2 --pp 2 --ep 2 --etp 2 --schedule interleaved"),
         (0, "--micro-batch-size 2"),
         (3, "--pp 3 --schedule zero-bubble --recompute"),
-        (4, "--ep 4 --optimizer-instances 2"),
+        (4, "--ep 2 --cp 2 --optimizer-instances 2 --shard-weights"),
         (4, "--tp 4 --etp 4"),
-        (2, ""),
+        (2, "--shard-weights"),
     ]
     for step, (ranks, layout) in enumerate(layouts, 1):
         run(ranks, out, flags, layout, f"--stop-after {step}")

@@ -112,6 +112,20 @@ TRAPS = {
         "parallel.Bucket.start_gather = lambda bucket: None",
         "updated embedding",
     ),
+    "rotary angles from local positions": (
+        "--cp 2",
+        """
+        import numpy
+        angles = model._rotary_angles
+        model._rotary_angles = lambda cfg, positions: angles(cfg, numpy.arange(len(positions)))
+        """,
+        "gradient of embedding",
+    ),
+    "a sharded gradient that keeps only its last micro-batch": (
+        "--shard-weights --micro-batch-size 2",
+        'before(parallel._ShardedBucket, "start_sum", lambda bucket: bucket.my_grads.zero_())',
+        "gradient of embedding",
+    ),
     "a crossed send": (
         "--pp 2",
         """
