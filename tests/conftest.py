@@ -1,6 +1,9 @@
 import pytest
+import torch
 
 from harness import Job, new_tokenizer
+
+torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core are slow
 
 
 @pytest.fixture(autouse=True)

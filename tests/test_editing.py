@@ -81,7 +81,9 @@ def test_the_tours_edits_verify_and_resume_in_another_layout(tmp_path, out, titl
     assert first["grad_norm"] != pytest.approx(unedited["grad_norm"], rel=1e-7)
     if new_weight:
         assert checkpoint.read_tensors(checkpoint.latest(out))[f"exp_avg.{new_weight}"].all()
-        job = start(0, tmp_path / "new", ["--init-from", out]).fails()  # with the unedited code
+        job = start(
+            0, tmp_path / "new", flags, ["--init-from", out]
+        ).fails()  # with the unedited code
         assert re.search(r"layers\.0\.(adapter|experts\.shared)", job.error)
     else:
         assert first["loss"] == pytest.approx(unedited["loss"], rel=1e-12)
