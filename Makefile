@@ -6,8 +6,9 @@ TORCH := torch==2.13.0
 
 .PHONY: train test test-gpu lint
 
+# One process needs no launcher, and torchrun would need the host's name to resolve.
 train: .venv/train-ready
-	$(BIN)/torchrun train.py --out-dir $(OUT) $(ARGS)
+	$(BIN)/python train.py --out-dir $(OUT) $(ARGS)
 	$(BIN)/python -m tools.sample $(OUT) --prompt "def "
 
 test: .venv/test-ready
@@ -24,8 +25,12 @@ lint: .venv/test-ready
 	$(BIN)/mypy
 
 .venv/train-ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "error: $(PYTHON) is not Python 3.11 or newer: use make PYTHON=/path/to/python3.11" >&2; \
+		exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH) numpy tensorboard
+	@echo "Downloading PyTorch into .venv, once. With CUDA's libraries that is a few GB."
+	$(BIN)/pip install $(TORCH) numpy tensorboard
 	@touch $@
 
 .venv/test-ready: .venv/train-ready

@@ -9,6 +9,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
@@ -18,23 +19,40 @@ set -u
 out=${1:?usage: sbatch configs/slurm.sh OUT_DIR [flags]}
 shift
 
-# Slurm's warning becomes a SIGTERM to each launcher, which passes it to its ranks.
-warned=false
-trap 'warned=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# This runs on each node. torchrun kills its ranks 30 s after a signal, so the warning goes round
+# it, straight to them. It comes as SIGURG, which every other process of the job ignores.
+on_each_node() {
+    warned=false
+    trap 'warned=true' URG
+    torchrun "$@" &
+    launcher=$!
+    trap 'kill -TERM "$launcher"' TERM
+    while kill -0 "$launcher" 2>/dev/null; do
+        if $warned; then pkill -USR1 -P "$launcher"; fi  # again and again: they may be restarting
+        sleep 0.5
+    done
+    wait "$launcher"
+}
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-180}  # for a pre-emption
+
+# After the warning, wait for the save for as long as still leaves time to requeue.
+deadline=
+trap 'deadline=$((SECONDS + ${SAVE_SECONDS:-170})); scancel --signal=URG "$SLURM_JOB_ID"' USR1
+trap 'deadline=' TERM  # cancelled or pre-empted: Slurm decides what becomes of the job
 
 head_node=${HEAD_NODE:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
-srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+srun bash -c "$(declare -f on_each_node); on_each_node \"\$@\"" on_each_node \
+    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$head_node:${PORT:-29400}" \
     --max-restarts 3 train.py --out-dir "$out" "$@" &
 launchers=$!
-while kill -0 "$launchers" 2>/dev/null; do wait "$launchers"; code=$?; done
+while kill -0 "$launchers" 2>/dev/null && [ "$SECONDS" -le "${deadline:-$SECONDS}" ]; do
+    sleep 0.5
+done
 
-# A launcher that got a signal exits 1 even when every rank saved. Only status.json can tell.
-state=$(grep -o '"state": "[a-z]*"' "$out/status.json" | cut -d '"' -f 4)
-if $warned && [ "$state" = stopped ]; then
+state=$(grep -so '"state": "[a-z]*"' "$out/status.json" | cut -d '"' -f 4)
+if [ -n "$deadline" ] && [ "$state" != finished ] && [ "$state" != failed ]; then
     scontrol requeue "$SLURM_JOB_ID"
-elif $warned && [ "$state" = finished ]; then
-    exit 0
 else
-    exit "${code:-1}"
+    wait "$launchers"
 fi

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -19,6 +20,14 @@ class UsageError(RunError):
     """Bad input."""
 
 
+class _OutOfMemory(RunError):
+    """Unlike the others, this can happen to one rank alone."""
+
+
+# How Python, numpy, the CPU's allocator, C++, CUDA, cuBLAS and Apple's GPU say it.
+_NO_MEMORY = "MemoryError|allocate memory|bad_alloc|out of memory|ALLOC_FAILED"
+
+
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     """Keep the traceback out of the error file where the message says it all."""
@@ -27,6 +36,17 @@ def one_line_errors() -> Iterator[None]:
     except (RunError, CheckpointError):
         sys.tracebacklimit = 0
         raise
+    except (MemoryError, RuntimeError, OSError) as error:
+        if not re.search(_NO_MEMORY, f"{type(error).__name__}: {error}"):
+            raise
+        sys.tracebacklimit = 0
+        who = f"rank {os.environ['RANK']}" if "RANK" in os.environ else "the run"
+        size = re.search(r"allocate ([\d.]+ \w+)", str(error))
+        raise _OutOfMemory(
+            f"{who} ran out of memory{f', asking for {size[1]} more' if size else ''}: lower "
+            "--micro-batch-size, use --recompute, or spread the model over more GPUs or machines "
+            "with --shard-weights, --tp or --pp; `python -m tools.plan` tells what fits"
+        ) from None
 
 
 @contextlib.contextmanager
@@ -45,7 +65,8 @@ def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
         code = task() or 0
     except (RunError, CheckpointError) as error:
         code = 2 if isinstance(error, UsageError) else 1
-        if os.environ.get("LOCAL_RANK", "0") == "0":  # every rank has the same to say
+        first = os.environ.get("LOCAL_RANK", "0") == "0"  # the others have the same to say
+        if first or isinstance(error, _OutOfMemory):
             with contextlib.suppress(OSError):
                 print(f"error: {error}", file=sys.stderr)
     except Exception:

@@ -92,7 +92,7 @@ class Config:
     recompute: bool = _flag(False, "run each layer twice, and keep only its input in between")
 
     device: Literal["auto", "cpu", "cuda", "mps"] = _flag(
-        "auto", "auto: cuda if any", group="system"
+        "auto", "auto: cuda if each rank has a GPU that works", group="system"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float64"] = _flag("auto", "auto: the fastest")
     compile: bool = _flag(False, "torch.compile the blocks, or their element-wise parts")

@@ -1,82 +1,218 @@
-"""Shapes and layouts that cannot be built are refused, each with a value that works."""
+"""Settings that cannot be built are refused, each time with changes that work.
+
+A rule knows only its own sizes, and mending it can break another. So a rule merely suggests nearby
+values, and a remedy is named only once all the rules have passed it.
+"""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from model import ModelConfig
 from support.errors import UsageError
-from support.flags import Config
+from support.flags import Config, dashed
+from support.limits import past_limits
+
+_TRIES = 48  # values for each flag
+_Changes = dict[str, Any]  # new values of Config's fields, and of "ranks"
 
 
-def _must_divide(part: str, n: int, whole: str, total: int) -> None:
-    if total % n:
-        divisor = max(d for d in range(1, min(n, total) + 1) if total % d == 0)
-        raise UsageError(
-            f"{part} ({n}) does not divide {whole} ({total}): make {part} {divisor}, "
-            f"or {whole} {math.ceil(total / n) * n}"
+class Freedom(NamedTuple):
+    """What a remedy may change."""
+
+    fixed: Collection[str] = ()
+    most: Mapping[str, int] = {}
+    ranks_as: str = "torchrun --nproc-per-node {}"
+
+
+class _Problem(NamedTuple):
+    cause: str
+    values: dict[str, Iterable[Any]]  # to try for each flag, the nearest first
+
+
+def divisors(n: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return sorted({*small, *(n // d for d in small)})
+
+
+def with_defaults(cfg: Config) -> Config:
+    """Fill in the sizes whose defaults follow from other flags."""
+    return dataclasses.replace(
+        cfg,
+        n_kv_head=cfg.n_kv_head or cfg.n_head,
+        ffn_hidden=cfg.ffn_hidden or 32 * math.ceil(cfg.n_embd / 12),
+        virtual_stages=cfg.virtual_stages or (2 if cfg.schedule == "interleaved" else 1),
+    )
+
+
+def _rules(cfg: Config, ranks: int) -> Iterator[_Problem | None]:
+    """One entry for each rule, which may take for granted that those before it hold. Each can be
+    mended without breaking an earlier one."""
+    size = vars(with_defaults(cfg)) | {"ranks": ranks}
+
+    def shown(names: Iterable[str]) -> str:
+        return " x ".join(f"{dashed(name)} {size[name]}" for name in names)
+
+    def smaller_divisors(name: str, total: int) -> Iterator[int]:
+        yield from [d for d in reversed(divisors(total)) if d < size[name]][:_TRIES]
+        yield 1
+
+    def multiples(name: str, n: int) -> Iterator[int]:
+        below = size[name] // n
+        yield from (n * k for k in range(below + 1, below + _TRIES))
+        yield from (n * k for k in range(below, max(0, below - _TRIES), -1))
+
+    def divides(parts: list[str], whole: str, times: int = 1, why: str = "") -> _Problem | None:
+        n = times * math.prod(size[name] for name in parts)
+        if size[whole] % n == 0:
+            return None
+        values: dict[str, Iterable] = {name: smaller_divisors(name, size[whole]) for name in parts}
+        factors = " x ".join(filter(None, [why, shown(name for name in parts if size[name] > 1)]))
+        total = f"the number of ranks ({ranks})" if whole == "ranks" else shown([whole])
+        return _Problem(f"{factors} does not divide {total}", {whole: multiples(whole, n)} | values)
+
+    def at_most(parts: list[str], whole: str) -> _Problem | None:
+        n = math.prod(size[name] for name in parts)
+        if n <= size[whole]:
+            return None
+        values: dict[str, Iterable] = {}
+        for name in parts:
+            largest = max(1, size[whole] * size[name] // n)
+            values[name] = [*range(largest, 0, -1)[:_TRIES], 1]
+        factors = shown(name for name in parts if size[name] > 1)
+        return _Problem(f"{factors} exceeds {shown([whole])}", values | {whole: _from(n)})
+
+    def unless(holds: Any, cause: str, **values: Iterable[Any]) -> _Problem | None:
+        return None if holds else _Problem(cause, values)
+
+    # The model.
+    yield None if cfg.head_dim else divides(["n_head"], "n_embd")
+    width = cfg.head_dim or cfg.n_embd // cfg.n_head
+    wider = {"head_dim": [width + 1]}
+    yield unless(
+        width % 2 == 0,
+        f"rotary positions need an even head width, not {width}",
+        **(wider if cfg.head_dim else {"n_embd": multiples("n_embd", 2 * cfg.n_head)} | wider),
+    )
+    yield divides(["n_kv_head"], "n_head")
+    yield at_most(["moe_top_k"], "n_expert") if cfg.n_expert else None
+    yield at_most(["moe_every"], "n_layer") if cfg.n_expert else None
+
+    # The layout.
+    yield divides(["tp", "cp", "pp"], "ranks")
+    yield divides(["tp"], "n_head")
+    yield divides(["tp"], "n_kv_head")
+    yield divides(["tp"], "ffn_hidden") if not cfg.n_expert or cfg.moe_every > 1 else None
+    yield at_most(["tp"], "vocab_size")
+    yield divides(["cp"], "seq_len", 2, "2") if cfg.cp > 1 else None
+    yield divides(["tp", "cp"], "seq_len")
+    yield unless(
+        size["virtual_stages"] == 1 or cfg.schedule == "interleaved",
+        f"{shown(['virtual_stages'])} is not for --schedule {cfg.schedule}",
+        schedule=["interleaved"],
+        virtual_stages=[1],
+    )
+    yield at_most(["pp", "virtual_stages"], "n_layer")
+    for name in "ep", "etp":
+        yield unless(
+            size[name] == 1 or cfg.n_expert,
+            f"{shown([name])} splits experts, and the model has none",
+            n_expert=_from(2 * cfg.ep),
+            **{name: [1]},
         )
+    yield divides(["ep"], "n_expert")
+    yield divides(["etp"], "ffn_hidden")
+    yield divides(["ep", "etp", "pp"], "ranks")
+    yield divides(["optimizer_instances", "tp", "pp"], "ranks")
+
+    # The batch, and the learning rate.
+    dp = ranks // (cfg.tp * cfg.cp * cfg.pp)
+    replicas = f"dp {dp}" if dp > 1 else ""
+    yield divides([], "global_batch_size", dp, replicas)
+    if cfg.micro_batch_size:
+        yield divides(["micro_batch_size"], "global_batch_size", dp, replicas)
+    else:
+        yield None
+    decay, room = cfg.decay_steps or 0, max(0, cfg.steps - cfg.warmup_steps)
+    yield unless(
+        not decay or cfg.lr_schedule == "wsd",
+        f"--decay-steps is not for --lr-schedule {cfg.lr_schedule}",
+        lr_schedule=["wsd"],
+    )
+    yield unless(
+        decay <= room or cfg.steps == 0,
+        f"--decay-steps {decay} is longer than the {room} steps after the warm-up",
+        decay_steps=[room] if room else [],
+        steps=[cfg.warmup_steps + decay],
+    )
 
 
-def check_shape(shape: ModelConfig) -> None:
-    if shape.head_width is None:
-        _must_divide("--n-head", shape.n_head, "--n-embd", shape.n_embd)
-    _must_divide("--n-kv-head", shape.n_kv_head, "--n-head", shape.n_head)
-    if shape.head_dim % 2:
-        raise UsageError(
-            f"rotary positions need an even head width, and --n-embd / --n-head is "
-            f"{shape.head_dim}: use --n-embd {shape.n_embd + shape.n_head}"
-        )
-    if 0 < shape.n_expert < shape.moe_top_k:
-        raise UsageError(
-            f"--moe-top-k {shape.moe_top_k} exceeds the experts: use --moe-top-k {shape.n_expert}"
-        )
-    if shape.n_expert and not shape.expert_layers:
-        raise UsageError(
-            f"--moe-every {shape.moe_every} exceeds the layers: use --moe-every {shape.n_layer}"
-        )
+def _from(n: int) -> range:
+    return range(n, n + _TRIES)
 
 
-def fit_layout(cfg: Config, shape: ModelConfig, world: int) -> Config:
-    """Refuse a layout that cannot be built, and choose what the user left open."""
-    if world % (cfg.tp * cfg.cp * cfg.pp):
-        raise UsageError(
-            f"--tp {cfg.tp} x --cp {cfg.cp} x --pp {cfg.pp} does not divide "
-            f"the number of ranks ({world}): launch with "
-            f"torchrun --nproc-per-node {cfg.tp * cfg.cp * cfg.pp}"
-        )
-    dp = world // (cfg.tp * cfg.cp * cfg.pp)
-    _must_divide("--tp", cfg.tp, "--n-head", shape.n_head)
-    _must_divide("--tp", cfg.tp, "--n-kv-head", shape.n_kv_head)
-    _must_divide("--tp", cfg.tp, "--seq-len", cfg.seq_len)
-    if cfg.cp > 1:
-        _must_divide("2 x --cp", 2 * cfg.cp, "--seq-len", cfg.seq_len)
-        _must_divide("--tp x --cp", cfg.tp * cfg.cp, "--seq-len", cfg.seq_len)
-    if len(shape.expert_layers) < shape.n_layer:
-        _must_divide("--tp", cfg.tp, "--ffn-hidden", shape.ffn_hidden)
-    if shape.vocab_size < cfg.tp:
-        raise UsageError(f"--tp {cfg.tp} exceeds the vocabulary: use --vocab-size {cfg.tp}")
-    if cfg.ep * cfg.etp > 1 and not shape.n_expert:
-        raise UsageError(f"--ep and --etp split experts: add --n-expert {max(2, 2 * cfg.ep)}")
-    _must_divide("--ep x --etp", cfg.ep * cfg.etp, "the ranks of a stage", world // cfg.pp)
-    _must_divide("--ep", cfg.ep, "--n-expert", shape.n_expert)
-    _must_divide("--etp", cfg.etp, "--ffn-hidden", shape.ffn_hidden)
-    _must_divide("--optimizer-instances", cfg.optimizer_instances, "dp x cp", dp * cfg.cp)
+def can_be_built(cfg: Config, ranks: int) -> bool:
+    return not any(_rules(cfg, ranks))
 
-    virtual = cfg.virtual_stages or (2 if cfg.schedule == "interleaved" else 1)
-    if virtual > 1 and cfg.schedule != "interleaved":
-        raise UsageError(f"--virtual-stages {virtual} needs --schedule interleaved")
-    if cfg.pp * virtual > shape.n_layer:
-        raise UsageError(
-            f"--pp {cfg.pp} with {virtual} chunk(s) each leaves some of them none of the "
-            f"{shape.n_layer} layers: use fewer, or --n-layer {cfg.pp * virtual}"
-        )
 
-    _must_divide("dp", dp, "--global-batch-size", cfg.global_batch_size)
-    mine = cfg.global_batch_size // dp
-    # By default: as large as sits well in a CPU's cache or a GPU's memory, yet enough of them to
-    # fill a pipeline.
-    limit = (16384 if cfg.device == "cuda" else 2048) // cfg.seq_len
-    limit = max(1, min(limit, mine if cfg.pp == 1 else mine // (2 * cfg.pp)))
-    micro = cfg.micro_batch_size or max(n for n in range(1, limit + 1) if mine % n == 0)
-    _must_divide("--micro-batch-size", micro, "--global-batch-size / dp", mine)
-    return dataclasses.replace(cfg, virtual_stages=virtual, micro_batch_size=micro)
+class _Search(NamedTuple):
+    cfg: Config
+    ranks: int
+    freedom: Freedom
+
+    def first_problem(self, changes: _Changes) -> tuple[float, _Problem | None]:
+        """How many rules hold after `changes`, and the first that does not."""
+        flags = {name: value for name, value in changes.items() if name != "ranks"}
+        cfg = dataclasses.replace(self.cfg, **flags)
+        if refusal := past_limits(cfg):
+            return -1, _Problem(refusal, {})
+        for number, problem in enumerate(_rules(cfg, changes.get("ranks", self.ranks))):
+            if problem:
+                return number, problem
+        return math.inf, None
+
+    def steps(self, changes: _Changes) -> list[_Changes]:
+        """For each flag of the first problem, its nearest value that mends everything, or else
+        the nearest that mends this problem."""
+        reached, problem = self.first_problem(changes)
+        steps = []
+        for name, values in problem.values.items() if problem else []:
+            if name in self.freedom.fixed:
+                continue
+            if name in self.freedom.most:
+                values = [value for value in values if value <= self.freedom.most[name]]
+            tried = (changes | {name: value} for value in values)
+            better = [step for step in tried if self.first_problem(step)[0] > reached]
+            steps += [min(better, key=self.has_problem)] if better else []
+        return steps
+
+    def has_problem(self, changes: _Changes) -> bool:
+        return self.first_problem(changes)[1] is not None
+
+    def remedies(self) -> list[_Changes]:
+        found = []
+        for changes in self.steps({}):
+            while steps := self.steps(changes):
+                changes = min(steps, key=self.has_problem)
+            if not self.has_problem(changes) and changes not in found:
+                found.append(changes)
+        return sorted(found, key=len)
+
+
+def check_settings(cfg: Config, ranks: int, *freedoms: Freedom) -> None:
+    """Refuse what cannot be built. The remedies come from the first of `freedoms` that has any."""
+    _, problem = _Search(cfg, ranks, Freedom()).first_problem({})
+    if problem is None:
+        return
+    for freedom in freedoms or [Freedom()]:
+        if remedies := _Search(cfg, ranks, freedom).remedies():
+            spelled = (_spell(changes, freedom) for changes in itertools.islice(remedies, 3))
+            raise UsageError(f"{problem.cause}: use {', or '.join(spelled)}")
+    raise UsageError(problem.cause)
+
+
+def _spell(changes: _Changes, freedom: Freedom) -> str:
+    flags = " ".join(f"{dashed(name)} {changes[name]}" for name in changes if name != "ranks")
+    ranks = freedom.ranks_as.format(changes["ranks"]) if "ranks" in changes else ""
+    return " with ".join(filter(None, [ranks, flags]))

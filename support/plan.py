@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
-import math
+import os
 from typing import Any, NamedTuple
+
+import torch
 
 import checkpoint
 from model import ModelConfig
 from support.data import Data, open_data
 from support.errors import UsageError
 from support.flags import SHAPE, Config, dashed
-from support.hardware import fit_hardware
-from support.layout import check_shape, fit_layout
+from support.hardware import card_memory, fit_hardware
+from support.layout import Freedom, check_settings, with_defaults
+from support.limits import past_limits
+from support.memory import check_memory, default_micro_batch
 from support.outline import check_experts_can_be_split, outline
 from support.shapes import read_shape
 from support.tokenizer import Tokenizer
@@ -25,7 +29,7 @@ class Plan(NamedTuple):
     data: Data
 
 
-def _inherit(cfg: Config, given: dict[str, Any]) -> tuple[ModelConfig, Tokenizer]:
+def inherit(cfg: Config, given: dict[str, Any]) -> tuple[ModelConfig, Tokenizer]:
     """The shape and the tokenizer of --branch-from or --init-from."""
     flag = "branch_from" if cfg.branch_from else "init_from"
     with contextlib.ExitStack() as held:
@@ -38,45 +42,74 @@ def _inherit(cfg: Config, given: dict[str, Any]) -> tuple[ModelConfig, Tokenizer
             path = held.enter_context(checkpoint.reading(cfg.out_dir))
         manifest = checkpoint.read_manifest(path)
         shape, tokenizer = read_shape(manifest), Tokenizer.load(manifest["tokenizer"], path)
-    for name in SHAPE:
-        if given.get(name, getattr(shape, name)) != getattr(shape, name):
-            raise UsageError(
-                f"{dashed(flag)} has {dashed(name)} {getattr(shape, name)}, not {given[name]}: "
-                "leave the flag out"
-            )
+    held_to = {name: getattr(shape, name) for name in SHAPE}
+    if wrong := [name for name in SHAPE if given.get(name, held_to[name]) != held_to[name]]:
+        theirs = ", ".join(f"{dashed(name)} {held_to[name]}, not {given[name]}" for name in wrong)
+        raise UsageError(f"{dashed(flag)} has {theirs}: leave out {' '.join(map(dashed, wrong))}")
     return shape, tokenizer
 
 
-def _new_shape(cfg: Config, vocab_size: int) -> ModelConfig:
+def _new_shape(cfg: Config) -> ModelConfig:
     sizes = {name: getattr(cfg, name) for name in SHAPE}
-    sizes["vocab_size"] = vocab_size
-    sizes["n_kv_head"] = cfg.n_kv_head or cfg.n_head
-    sizes["ffn_hidden"] = cfg.ffn_hidden or 32 * math.ceil(cfg.n_embd / 12)
     head_dim = sizes.pop("head_dim")
     sizes["head_width"] = None if head_dim == cfg.n_embd / cfg.n_head else head_dim
     return ModelConfig(**sizes)
 
 
-def prepare(given: dict[str, Any], world: int) -> Plan:
-    """From the user's settings to a run that can start on `world` ranks, or a UsageError."""
-    cfg = fit_hardware(Config(**given))
-    if cfg.decay_steps and cfg.lr_schedule != "wsd":
-        raise UsageError(f"--decay-steps is not for {cfg.lr_schedule}: use --lr-schedule wsd")
-    if cfg.init_from or cfg.branch_from:
-        shape, tokenizer = _inherit(cfg, given)
-        data = open_data(dataclasses.replace(cfg, vocab_size=shape.vocab_size), tokenizer)
-    else:
-        data = open_data(cfg, None)
-        shape = _new_shape(cfg, data.train.vocab_size)
-    check_shape(shape)
+def with_shape(cfg: Config, shape: ModelConfig) -> Config:
+    return dataclasses.replace(cfg, **{name: getattr(shape, name) for name in SHAPE})
+
+
+def settle(
+    cfg: Config, inherited: ModelConfig | None, world: int, card: float | None
+) -> tuple[Config, ModelConfig]:
+    """Choose all that is left open in settings which can be built. A GPU has `card` bytes."""
+    cfg = with_defaults(cfg)
+    shape = inherited or _new_shape(cfg)
     cfg = dataclasses.replace(
-        cfg,
-        **{name: getattr(shape, name) for name in SHAPE},
+        with_shape(cfg, shape),
         min_lr=cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr,
         init_std=(3 * shape.n_embd) ** -0.5 if cfg.init_std is None else cfg.init_std,
     )
-    cfg = fit_layout(cfg, shape, world)
+    micro = cfg.micro_batch_size or default_micro_batch(cfg, shape, world, card)
+    return dataclasses.replace(cfg, micro_batch_size=micro), shape
+
+
+def check_model(cfg: Config, shape: ModelConfig) -> None:
+    """Refuse what an edit of model.py has made impossible."""
     whole = outline(shape, cfg.seq_len)
     if cfg.ep * cfg.etp > 1:
         check_experts_can_be_split(whole)
+
+
+def _freedoms(cfg: Config, data: Data, world: int) -> list[Freedom]:
+    """What a remedy may change without being refused by the data, the GPUs or a checkpoint."""
+    fixed = list(SHAPE) if cfg.init_from or cfg.branch_from else []
+    fixed += ["seq_len"] if cfg.branch_from or data.train.masked else []
+    most = {"seq_len": min(data.train.length, data.val.length) - 1}
+    freedom = Freedom(fixed, most)
+    if int(os.environ.get("LOCAL_WORLD_SIZE", world)) < world:
+        freedom = freedom._replace(ranks_as="{} ranks in all")
+    elif cfg.device != "cpu":
+        most["ranks"] = torch.cuda.device_count() if cfg.device == "cuda" else 1
+    if os.path.isdir(os.path.join(cfg.out_dir, "checkpoints")):  # it is to stay the same run
+        return [freedom._replace(fixed=[*SHAPE, "seq_len"]), freedom]
+    return [freedom]
+
+
+def prepare(given: dict[str, Any], world: int) -> Plan:
+    """From the user's settings to a run that can start on `world` ranks, or a UsageError."""
+    cfg, inherited, tokenizer = fit_hardware(Config(**given)), None, None
+    if cfg.init_from or cfg.branch_from:
+        inherited, tokenizer = inherit(cfg, given)
+        cfg = with_shape(cfg, inherited)
+    if refusal := past_limits(cfg):
+        raise UsageError(refusal)
+    data = open_data(cfg, tokenizer)
+    cfg = dataclasses.replace(cfg, vocab_size=data.train.vocab_size)
+    check_settings(cfg, world, *_freedoms(cfg, data, world))
+    card = card_memory(cfg)
+    cfg, shape = settle(cfg, inherited, world, card)
+    check_memory(cfg, shape, world, card)
+    check_model(cfg, shape)
     return Plan(cfg, shape, data)

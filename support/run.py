@@ -16,6 +16,7 @@ import checkpoint
 import parallel
 from checkpoint import CheckpointError, Emergency
 from support import hardware, keeping, resume, startup
+from support.cautions import cautions
 from support.console import Console, describe_run
 from support.errors import RunError, UsageError, one_line_errors, user_errors
 from support.flags import dashed, parse_flags
@@ -103,6 +104,8 @@ class Run:
         stored = [shard.stored()[0] for shard in parallel.shards_of(trainer.model)]
         held = saver.together(lambda: sum(map(len, stored)))
         console.say(describe_run(self.plan, held))
+        for caution in cautions(cfg, self._given, saver.world):
+            console.warn(caution)
 
         if not resumed and saver.on_rank_0(self._has_foreign_metrics):
             raise UsageError(
