@@ -14,7 +14,7 @@ from support.errors import UsageError
 from support.flags import Config, dashed
 from support.limits import past_limits
 
-_TRIES = 48  # values for each flag
+_TRIES = 16  # values for each flag
 _Changes = dict[str, Any]  # new values of Config's fields, and of "ranks"
 
 
@@ -70,7 +70,7 @@ def _rules(cfg: Config, ranks: int) -> Iterator[_Problem | None]:
         values: dict[str, Iterable] = {name: smaller_divisors(name, size[whole]) for name in parts}
         factors = " x ".join(filter(None, [why, shown(name for name in parts if size[name] > 1)]))
         total = f"the number of ranks ({ranks})" if whole == "ranks" else shown([whole])
-        return _Problem(f"{factors} does not divide {total}", {whole: multiples(whole, n)} | values)
+        return _Problem(f"{factors} does not divide {total}", values | {whole: multiples(whole, n)})
 
     def at_most(parts: list[str], whole: str) -> _Problem | None:
         n = math.prod(size[name] for name in parts)

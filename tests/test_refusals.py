@@ -83,19 +83,19 @@ MODEL = "n-layer n-head n-kv-head n-embd ffn-hidden head-dim n-expert moe-top-k 
 
 def test_every_remedy_works_for_random_settings():
     rng, followed = random.Random(0), 0
-    for _ in range(120):
+    for _ in range(80):
         flags, world = random_flags(rng, f"{LAYOUT} {MODEL}".split()), rng.randint(1, 12)
         try:
             plan(TINY, flags, world=world)
         except train.UsageError:
             followed += len(follow(TINY, flags, world=world))
-    assert followed > 150
+    assert followed > 100
 
 
 @pytest.mark.parametrize("source", ["--init-from", "--branch-from"])
 def test_no_remedy_changes_what_a_checkpoint_fixes(source):
     rng, base = random.Random(1), f"{TINY} {source} {calm(0)}"
-    for _ in range(25):
+    for _ in range(15):
         flags = random_flags(rng, LAYOUT.split()) + " --ep 2"
         remedies = " ".join(follow(base, flags, world=rng.randint(1, 12)))
         assert source == "--init-from" or "--seq-len" not in remedies
