@@ -126,7 +126,14 @@ def new_origin(cfg: Config, found: tuple[Path, Manifest] | None) -> dict[str, An
         return {}
     flag, manifest = "branch_from" if cfg.branch_from else "init_from", found[1]
     record = {"path": os.path.realpath(getattr(cfg, flag)), "crc32": manifest["crc32"]}
-    return (origin_of(manifest) if cfg.branch_from else {}) | {flag: record}
+    old = origin_of(manifest)  # an export gives back what the first of the line came with
+    passed_on = {"context": longest_context(manifest), "imported": old.get("imported", {})}
+    return (old if cfg.branch_from else {}) | passed_on | {flag: record}
+
+
+def longest_context(manifest: Manifest) -> int:
+    """Of this run, and of those that it descends from."""
+    return max(manifest["config"]["seq_len"], origin_of(manifest).get("context", 0))
 
 
 def origin_of(manifest: Manifest) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def test_a_wheel_trains_from_any_folder(tmp_path):
         env=env,
     ).succeeds()
     assert_same_run(tmp_path / "out", calm(2, MOE))
-    assert len(list(prefix.glob("bin/nanoshard*"))) == 5
+    assert len(list(prefix.glob("bin/nanoshard*"))) == 6
 
 
 @quick
@@ -73,6 +73,7 @@ def test_every_function_flag_and_file_that_the_docs_name_exists():
     )
     flags |= get_args_parser()._option_string_actions.keys()
     flags |= set(re.findall(r"#SBATCH (--[\w-]+)", (ROOT / "configs/slurm.sh").read_text()))
+    flags |= {"--no-moe-norm-gates"}  # argparse makes it
     flags |= {"--logdir"}  # TensorBoard's
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     assert len(pages) >= 5

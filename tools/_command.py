@@ -2,17 +2,18 @@
 
 import contextlib
 import importlib
+import json
 import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import checkpoint
-import train
-from train import UsageError
+from support.errors import UsageError, run_and_exit, user_errors
 
 
 def run(task: Callable[[], None]) -> NoReturn:
@@ -21,14 +22,44 @@ def run(task: Callable[[], None]) -> NoReturn:
     def guarded() -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            with train.user_errors(), contextlib.suppress(BrokenPipeError):  # as in `| head`
+            with user_errors(), contextlib.suppress(BrokenPipeError):  # as in `| head`
                 task()
         except KeyboardInterrupt:
             print("\ninterrupted", file=sys.stderr)
             return 130
         return 0
 
-    train.run_and_exit(guarded)
+    run_and_exit(guarded)
+
+
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+
+
+class Progress:
+    """A bar on a terminal. Anywhere else, a line every ten seconds and one at the end."""
+
+    def __init__(self, total: int, unit: str) -> None:
+        self.total, self.done, self._unit = total, 0, unit
+        self._shown, self._terminal = time.monotonic(), sys.stderr.isatty()
+
+    def add(self, count: int) -> None:
+        self.done += count
+        share = self.done / self.total
+        if share == 1 or time.monotonic() > self._shown + (0.1 if self._terminal else 10):
+            self._shown, bar = time.monotonic(), ("#" * int(30 * share)).ljust(30, ".")
+            end = "\r" if self._terminal and share < 1 else "\n"
+            print(f"[{bar}] {share:4.0%}  {self.done:,} {self._unit}", end=end, file=sys.stderr)
+
+
+def json_object(content: bytes, name: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(content)
+    except ValueError as error:
+        raise UsageError(f"{name} is broken ({error}): get it again") from None
+    if not isinstance(parsed, dict):
+        raise UsageError(f"{name} is no JSON object: get it again")
+    return parsed
 
 
 def need(package: str) -> Any:

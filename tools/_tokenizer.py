@@ -1,21 +1,21 @@
-"""From a `train.Tokenizer` record to something that encodes and decodes, and back."""
+"""From a `Tokenizer` record to something that encodes and decodes, and back."""
 
 import codecs
 import hashlib
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import checkpoint
-from tools._command import fetch, need
-from train import Tokenizer, UsageError
+from support.errors import UsageError
+from support.tokenizer import Tokenizer
+from tools._command import fetch, json_object, need, warn
 
-_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
-FILES = ["tokenizer.json", *_SETTINGS, "chat_template.jinja", "generation_config.json"]
+SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
+FILES = ["tokenizer.json", *SETTINGS, "chat_template.jinja", "generation_config.json"]
 _USUAL_ENDS = ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"]
 
 
@@ -31,6 +31,25 @@ def parse(tokenizer: Tokenizer) -> Any:
     parsed.no_truncation()
     parsed.no_padding()
     return parsed
+
+
+def settings(tokenizer: Tokenizer, name: str) -> dict[str, Any]:
+    """One of a record's JSON files, which is empty if it is not there."""
+    return json_object(tokenizer.files.get(name, b"{}"), f"{tokenizer}'s {name}")
+
+
+def chat_template(tokenizer: Tokenizer) -> str:
+    """The text of the record's template, or of all if it has several; empty if it has none."""
+    in_file = tokenizer.files.get("chat_template.jinja", b"").decode(errors="replace")
+    return in_file or str(settings(tokenizer, "tokenizer_config.json").get("chat_template") or "")
+
+
+def own_end(tokenizer: Tokenizer) -> int | None:
+    """The end token by the record's files. Its "end_of_text" is another if a run's data had one."""
+    declared = [settings(tokenizer, name).get("eos_token") for name in SETTINGS]
+    ends = [end["content"] if isinstance(end, dict) else end for end in declared if end]
+    numbers = map(parse(tokenizer).token_to_id, ends + _USUAL_ENDS)
+    return next((number for number in numbers if number is not None), None)
 
 
 def chat_tokenizer(tokenizer: Tokenizer) -> Any:
@@ -53,16 +72,16 @@ def from_folder(folder: Path, name: str) -> Tokenizer:
 def _describe(files: dict[str, bytes], name: str) -> Tokenizer:
     if "tokenizer.json" not in files:
         raise UsageError(f"{name} has no tokenizer.json: save one with transformers' AutoTokenizer")
-    vocabulary = parse(Tokenizer({"kind": "huggingface", "name": name}, files)).get_vocab()
-    declared = [json.loads(files[file]).get("eos_token") for file in _SETTINGS if file in files]
-    ends = [end["content"] if isinstance(end, dict) else end for end in declared] + _USUAL_ENDS
+    record = Tokenizer({"kind": "huggingface", "name": name}, files)
+    vocabulary = parse(record).get_vocab()
+    settings(record, "generation_config.json")  # if it is broken, say so now and not at the export
     about = {
         "kind": "huggingface",
         "name": name,
         "size": max(vocabulary.values()) + 1,
         # Two tokenizers are the same to a model if each token has the same number in both.
         "digest": hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16],
-        "end_of_text": next((vocabulary[end] for end in ends if end in vocabulary), None),
+        "end_of_text": own_end(record),
         "files": sorted(files),
     }
     return Tokenizer(about, files)
@@ -79,7 +98,8 @@ def of_checkpoint(path: Path) -> Tokenizer:
 def find(name: str) -> Tokenizer:
     """The tokenizer of a run, a checkpoint, a folder, a tokenizer.json or a name on the hub."""
     if Path(name, "manifest.json").exists() or Path(name, "checkpoints").is_dir():
-        return of_checkpoint(checkpoint.locate(name))
+        with checkpoint.reading(name) as path:
+            return of_checkpoint(path)
     if os.path.isfile(name) and Path(name).name != FILES[0]:
         return _describe({FILES[0]: Path(name).read_bytes()}, name)
     return from_folder(Path(name).parent if os.path.isfile(name) else fetch(name, FILES), name)
@@ -107,24 +127,32 @@ class Codec:
             return tokens or [self.end_of_text or 0]
         numbers = {character: token for token, character in enumerate(self._alphabet)}
         if strange := sorted(set(text) - set(numbers)):
-            print(f"warning: leaving out {strange}, which the model never saw", file=sys.stderr)
+            warn(f"leaving out {strange}, which the model never saw")
         return [numbers[c] for c in text if c in numbers] or [numbers.get("\n", 0)]
 
     def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """A character can take several tokens, and is held back until it is whole."""
         if self._kind == "bytes":
             yield from codecs.iterdecode((bytes([token]) for token in tokens), "utf-8", "replace")
-        elif self._kind == "huggingface":  # a token's text can depend on those before it
-            context, pending = prompt[-4:], []
-            for token in tokens:
-                pending.append(token)
-                text = self._parsed.decode(context + pending)[len(self._parsed.decode(context)) :]
-                if not text.endswith("\ufffd") or len(pending) > 8:
-                    yield text
-                    context, pending = (context + pending)[-8:], []
-            yield self._parsed.decode(pending)
+        elif self._kind == "huggingface":
+            yield from self._stream(prompt, tokens)
         else:
             yield from (self._alphabet[token] for token in tokens)
+
+    def _stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        start = need("tokenizers.decoders").DecodeStream
+        stream = start(prompt, skip_special_tokens=True)
+        held: list[int] = []
+        for token in tokens:
+            held.append(token)
+            try:
+                text = stream.step(self._parsed, token)
+            except Exception:  # its only kind: a stray byte would change text that is out already
+                text, stream = self._parsed.decode(held), start(held, skip_special_tokens=True)
+            if text is not None:
+                yield text
+                held = []
+        yield self._parsed.decode(held)
 
 
 def as_files(tokenizer: Tokenizer) -> dict[str, bytes]:

@@ -2,36 +2,32 @@
 
 import argparse
 import itertools
+import os
 import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import torch
 
 import checkpoint
-import parallel
-from model import ModelConfig, Transformer
-from tools import _command, _tokenizer
-from train import Parser, UsageError
+from model import Transformer
+from support.errors import UsageError
+from support.flags import Parser
+from support.tokenizer import Tokenizer
+from tools import _command, _ends, _loading, _tokenizer
+from tools._loading import load_model
 
 
-def load_model(path: str | Path, device: str = "cpu") -> Transformer:
-    """The model of a run or a checkpoint. Call it on (B, T) tokens to get logits."""
-    path = checkpoint.locate(path)
-    manifest = checkpoint.verify(path)
-    model = Transformer(
-        ModelConfig(**manifest["model"]),
-        manifest["config"]["seq_len"],
-        parallel.Mesh(torch.device(device)),
-        dtype=getattr(torch, manifest["dtype"]),
-    )
-    boxes = [
-        checkpoint.Box(f"model.{shard.name}", shard.shape, 0, shard.param.detach().view(-1))
-        for shard in parallel.shards_of(model)
-    ]
-    checkpoint.load(path, manifest, boxes)
-    return model.eval()
+def _next_logits(model: Transformer, tokens: list[int], cache: dict | None) -> torch.Tensor:
+    """The model is out of training mode only for this call: its owner may train it in between."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        return model(torch.tensor([tokens], device=next(model.parameters()).device), cache)[0, -1]
+    finally:
+        for module in training:
+            module.training = True
 
 
 def generate(
@@ -46,11 +42,12 @@ def generate(
 ) -> Iterator[int]:
     """Tokens without end. When the context is full, its older half is dropped: dropping one token
     at a time would outdate the cache at every step."""
-    generator, device = torch.Generator().manual_seed(seed), next(model.parameters()).device
+    generator = torch.Generator().manual_seed(seed)
     context, cache = prompt[-model.seq_len :], {}  # type: list[int], dict
     while True:
-        unseen = torch.tensor([context[-1:] if cache else context], device=device)
-        logits = model(unseen, cache if use_cache else None)[0, -1, :vocab_size].cpu().double()
+        unseen = context[-1:] if cache else context
+        logits = _next_logits(model, unseen, cache if use_cache else None)
+        logits = logits[:vocab_size].cpu().double()
         logits, tokens = logits.topk(min(top_k or len(logits), len(logits)))
         if temperature == 0:
             token = int(tokens[0])
@@ -63,34 +60,70 @@ def generate(
             context, cache = context[-max(1, model.seq_len // 2) :], {}
 
 
-def _sample() -> None:
+def _chat_prompt(tokenizer: Tokenizer, system: str | None, question: str) -> list[int]:
+    if not _tokenizer.chat_template(tokenizer):
+        raise UsageError(
+            f"{tokenizer} has no chat template: leave out --chat, or give a --tokenizer with one"
+        )
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    messages.append({"role": "user", "content": question})
+    renderer = _tokenizer.chat_tokenizer(tokenizer)
+    try:
+        text = renderer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except (_command.need("jinja2").TemplateError, ValueError, TypeError) as error:
+        remedy = "mend the template" if system is None else "leave out --system"
+        raise UsageError(f"{tokenizer}'s chat template fails ({error}): {remedy}") from None
+    text = os.fsencode(text).decode(errors="replace")  # an argument can be any bytes
+    return renderer.encode(text, add_special_tokens=False)  # the template has written them
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("run", help="a run's folder, or a checkpoint's")
     parser.add_argument("--prompt", default="", help="the text to go on from")
+    parser.add_argument("--chat", action="store_true", help="answer --prompt, as a user's message")
+    parser.add_argument("--system", help="the system message, for --chat")
     parser.add_argument("--max-tokens", type=int, default=400, help="stop after this many")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy")
     parser.add_argument("--top-k", type=int, default=50, help="0 is every token")
     parser.add_argument("--seed", type=int, default=0, help="of the random choices")
     parser.add_argument("--tokenizer", help="a name or a path, if the run's data named none")
-    args = parser.parse_args()
+    parser.add_argument(
+        "--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: cuda if it works"
+    )
+    args = parser.parse_args(argv)
     for name in ("max_tokens", "temperature", "top_k", "seed"):
         if not 0 <= getattr(args, name) < 2**63:
             raise UsageError(f"--{name.replace('_', '-')} must be at least 0 and below 2^63")
+    if args.chat and not args.prompt:
+        raise UsageError("--chat needs something to answer: give --prompt")
+    if args.system is not None and not args.chat:
+        raise UsageError("--system is a chat's first message: add --chat")
+    return args
 
-    path = checkpoint.locate(args.run)
-    tokenizer = (
-        _tokenizer.find(args.tokenizer) if args.tokenizer else _tokenizer.of_checkpoint(path)
-    )
-    codec = _tokenizer.Codec(tokenizer)
-    model = load_model(path, "cuda" if torch.cuda.is_available() else "cpu")
-    if codec.size > model.cfg.vocab_size:
-        raise UsageError(
-            f"{tokenizer} has {codec.size} tokens, and the model {model.cfg.vocab_size}: "
-            "give the --tokenizer of its data"
+
+def _sample(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    with checkpoint.reading(args.run) as path:
+        manifest = checkpoint.read_manifest(path)
+        tokenizer = (
+            _tokenizer.find(args.tokenizer) if args.tokenizer else _tokenizer.of_checkpoint(path)
         )
-    prompt = codec.encode(args.prompt)
+        codec = _tokenizer.Codec(tokenizer)
+        if args.chat:
+            prompt = _chat_prompt(tokenizer, args.system, args.prompt)
+        else:
+            prompt = codec.encode(args.prompt)
+        if max(prompt) >= (size := manifest["model"]["vocab_size"]):
+            raise UsageError(
+                f"the prompt has token {max(prompt)} of {tokenizer}, and the model has only {size} "
+                "tokens: change --prompt, or give the --tokenizer of the run's data"
+            )
+        model = load_model(path, _loading.choose_device(args.device))
+    if args.tokenizer and codec.size > size:
+        _command.warn(f"{tokenizer} has {codec.size} tokens, and the model only {size}")
     if len(prompt) > model.seq_len:
-        print(f"warning: the model sees only the last {model.seq_len} tokens", file=sys.stderr)
+        _command.warn(f"the model sees only the last {model.seq_len} tokens")
     tokens = generate(
         model,
         prompt,
@@ -99,15 +132,16 @@ def _sample() -> None:
         seed=args.seed,
         vocab_size=codec.size,
     )
-    tokens = itertools.takewhile(lambda token: token != codec.end_of_text, tokens)
+    ends = _ends.all_ends(tokenizer, _loading.imported(manifest))
+    tokens = itertools.takewhile(lambda token: token not in ends, tokens)
     pieces = codec.decode(prompt, itertools.islice(tokens, args.max_tokens))
-    for text in itertools.chain([args.prompt], pieces, ["\n"]):
+    for text in itertools.chain(["" if args.chat else args.prompt], pieces, ["\n"]):
         sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
         sys.stdout.buffer.flush()
 
 
 def main() -> NoReturn:
-    _command.run(_sample)
+    _command.run(lambda: _sample(sys.argv[1:]))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,133 @@
+"""The loss and the perplexity of a checkpoint of any layout, on all of some data."""
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+import checkpoint
+from model import Transformer
+from support import data, files, resume
+from support.data import Tokens
+from support.errors import UsageError
+from support.flags import Config, Parser
+from support.tokenizer import Tokenizer
+from tools import _command, _loading
+
+_BATCH = 2048  # tokens at a time, or one longer window
+
+
+def _batches(tokens: Tokens, seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Windows and their marks, in which every token but the first is a target once."""
+    whole, size = tokens.n_windows(seq_len), max(1, _BATCH // seq_len)
+    for first in range(0, whole, size):
+        numbers = range(first, min(first + size, whole))
+        yield tokens.windows(numbers, seq_len), tokens.scored(numbers, seq_len)
+    if rest := range(whole * seq_len, tokens.length - 1):
+        window = tokens.read(rest.start, len(rest) + 1)
+        yield window[None], tokens.scored(rest, 1).T  # each target as a window of its own
+
+
+@torch.no_grad()
+def _sum_losses(model: Transformer, tokens: Tokens) -> tuple[float, int]:
+    """Of the scored targets, and their number. No other loss that the model adds counts."""
+    total, count, device = 0.0, 0, next(model.parameters()).device
+    progress = _command.Progress(tokens.length - 1, "tokens")
+    for windows, scored in _batches(tokens, model.seq_len):
+        padding = (0, 0), (0, model.seq_len - scored.shape[1])  # unscored, and seen by no target
+        batch = model.batch(
+            torch.from_numpy(np.pad(windows, padding)).to(device),
+            scale=1.0,
+            scored=torch.from_numpy(np.pad(scored, padding)).to(device),
+        )
+        x = None
+        for layer in model.layers:
+            x, _ = layer(x, batch)
+        assert batch.loss is not None
+        total += batch.loss.item()
+        count += int(scored.sum())
+        progress.add(scored.size)
+    return total, count
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(description=__doc__)
+    parser.add_argument("run", metavar="RUN_OR_CHECKPOINT")
+    parser.add_argument(
+        "--data", required=True, nargs="+", type=Path, metavar="PATH", help="text or tokens"
+    )
+    parser.add_argument("--seq-len", type=int, help="(default: the run's, or packed data's own)")
+    parser.add_argument("--token-dtype", choices=["uint16", "uint32"], help="as for train.py")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the result there too")
+    args = parser.parse_args(argv)
+    if args.seq_len is not None and args.seq_len < 1:
+        raise UsageError(f"--seq-len is {args.seq_len}, but must be at least 1")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        raise UsageError(f"cannot write {args.json}: give --json a file in a folder that exists")
+    return args
+
+
+def _open_data(
+    args: argparse.Namespace, path: Path, manifest: dict[str, Any]
+) -> tuple[Tokens, int]:
+    """The tokens, checked against the model as --init-from would, and the length of a window."""
+    vocab_size = manifest["model"]["vocab_size"]
+    cfg = Config(
+        data=str(args.data[0]),
+        token_dtype=args.token_dtype,
+        vocab_size=vocab_size,
+        init_from=args.run,
+    )
+    finder = files._Finder(Path(args.run), tokens=True)  # train.py's, but no file is held out
+    found = [file for named in args.data for file in finder._files(finder._megatron_pair(named))]
+    found = files._once(list(dict.fromkeys(found)))
+    sources = data._open_files(cfg, found)
+    _, notes = data._choose_tokenizer(cfg, sources, Tokenizer.load(manifest["tokenizer"], path))
+    seq_len = args.seq_len or sources[0].seq_len or manifest["config"]["seq_len"]
+    remedy = "the model has no such token, so take it out"
+    tokens = Tokens(data._complete_windows(sources, seq_len), vocab_size, remedy=remedy)
+    finder.note("evaluating", found)
+    tokens.notes = finder.notes + notes
+    if tokens.length < 2:
+        raise UsageError(f"{cfg.data} has {tokens.length} token(s), and a loss needs 2: give more")
+    return tokens, min(seq_len, tokens.length - 1)
+
+
+def _evaluate(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    with checkpoint.reading(args.run) as path:
+        manifest = checkpoint.read_manifest(path)
+        tokens, seq_len = _open_data(args, path, manifest)
+        model = _loading.load_model(path, _loading.choose_device(args.device), seq_len)
+    for note in tokens.notes:
+        print(note, file=sys.stderr)
+    if seq_len > (context := resume.longest_context(manifest)):
+        _command.warn(f"the model was trained on {context} tokens at a time, not {seq_len}")
+
+    total, count = _sum_losses(model, tokens)
+    if not count:
+        raise UsageError(f"{args.data[0]} has no scored token: give data with answers in it")
+    loss, step = total / count, manifest["state"]["step"]
+    perplexity = math.exp(min(loss, 700))  # past that it overflows, and JSON has no infinity
+    if args.json:
+        result = {"loss": loss, "perplexity": perplexity, "tokens": count}
+        args.json.write_text(json.dumps(result | {"seq_len": seq_len, "step": step}) + "\n")
+    print(
+        f"loss {loss:.6f}  perplexity {perplexity:.6g}  "
+        f"({count:,} tokens in windows of {seq_len}, at step {step})"
+    )
+
+
+def main() -> NoReturn:
+    _command.run(lambda: _evaluate(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()
