@@ -165,28 +165,9 @@ def _seeded(seed: int, name: str, build: Callable[[], "Layer"]) -> "Layer":
 # gradients in it, these are what it fuses.
 
 
-class _RMSNorm(torch.autograd.Function):
-    """x / rms(x) * gain (Zhang and Sennrich 2019). Left to autograd, the backward pass would make
-    twice as many passes over memory."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        inverse = (x.norm(dim=-1, keepdim=True).square() / x.shape[-1] + eps).rsqrt()
-        unit = x * inverse
-        ctx.save_for_backward(unit, inverse, gain)
-        return unit * gain
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        unit, inverse, gain = ctx.saved_tensors
-        product = dy * unit
-        along = (product @ gain)[..., None] / len(gain)  # scaling x changes nothing: take that out
-        dx = (dy * gain).addcmul_(unit, -along).mul_(inverse)
-        return dx, product.flatten(0, -2).sum(0), None
-
-
 def _rms_norm(x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    return _RMSNorm.apply(x, gain, eps).to(dtype)
+    """x / rms(x) * gain (Zhang and Sennrich 2019), in at least float32."""
+    return F.rms_norm(x.to(gain.dtype), gain.shape, gain, eps).to(dtype)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -502,6 +483,7 @@ class Transformer(nn.Module):
 
         # Angles and dropout go by a token's place in the whole sequence, not in my part of it.
         self._positions = np.concatenate(parallel.zigzag(seq_len, mesh.cp))
+        self._my_columns = torch.from_numpy(self._positions).to(mesh.device)
         angles = _rotary_angles(cfg, self._positions)
         self._cos = torch.cat([angles.cos(), angles.cos()], -1).to(self.master).to(mesh.device)
         self._sin = torch.cat([-angles.sin(), angles.sin()], -1).to(self.master).to(mesh.device)
@@ -560,12 +542,8 @@ class Transformer(nn.Module):
         noise: Tensor | None = None,
         scored: Tensor | None = None,  # (B, T): which targets count (default: all)
     ) -> Batch:
-        tokens, targets = windows[:, :-1], windows[:, 1:]
-        if scored is not None:
-            targets = targets.where(scored, -1)
-        mine = parallel.zigzag(tokens.shape[1], self._setup.mesh.cp)
-        tokens = torch.cat([tokens[:, piece.start : piece.stop] for piece in mine], dim=1)
-        targets = torch.cat([targets[:, piece.start : piece.stop] for piece in mine], dim=1)
+        targets = windows[:, 1:] if scored is None else windows[:, 1:].where(scored, -1)
+        tokens, targets = windows[:, self._my_columns], targets[:, self._my_columns]
         return Batch(
             tokens=tokens, targets=targets, cos=self._cos, sin=self._sin, scale=scale, noise=noise
         )

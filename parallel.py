@@ -650,7 +650,9 @@ class _TermsInBlocks(torch.autograd.Function):
         for number, block in enumerate(cast.split(ctx.rows)):
             logits = x @ block.T  # (N, rows)
             terms.append(fuse(softmax_terms)(logits, targets - number * ctx.rows, 0))
-            kept.append(logits if ctx.needs_input_grad[0] else None)
+            # Keep two bytes a logit: every block in bfloat16, and every second one in float32.
+            keep = ctx.needs_input_grad[0] and number % (x.itemsize // 2) == 0
+            kept.append(logits if keep else None)
         ctx.save_for_backward(x, cast, targets, *kept)
         return torch.stack(terms)  # (blocks, 2, N)
 
@@ -660,6 +662,7 @@ class _TermsInBlocks(torch.autograd.Function):
         dx, d_table = torch.zeros_like(x, dtype=ctx.dtype), torch.empty_like(cast, dtype=ctx.dtype)
         for number, logits in enumerate(kept):
             rows = slice(number * ctx.rows, (number + 1) * ctx.rows)
+            logits = x @ cast[rows].T if logits is None else logits
             grad = ctx.fuse(_softmax_terms_backward)(logits, targets - rows.start, d_terms[number])
             dx += grad @ cast[rows]
             d_table[rows] = grad.T @ x

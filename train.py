@@ -18,7 +18,6 @@ if __name__ == "__main__":  # importing torch takes seconds; signals wait until 
 
 import math
 import sys
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -59,7 +58,8 @@ def loop(trainer: "Trainer", run: Run) -> None:
     evaluate_and_log({"step": state.step})  # of pretrained weights, or owed by the last launch
     while state.step < run.last_step and not stop and not run.evaluation_owed:
         # Data, forward and backward, clip, update.
-        metrics, (stop, minutes_are_up) = trainer.step(votes)
+        with run.stopwatch():
+            metrics, (stop, minutes_are_up) = trainer.step(votes)
 
         # Evaluate, log.
         if run.evaluation_is_due():
@@ -81,7 +81,6 @@ class Trainer:
         cfg = plan.cfg
         self.cfg, self.data, self.mesh, self.state = cfg, plan.data, mesh, TrainState()
         self.skips = 0  # steps in a row whose gradient was not finite
-        self.seconds = math.inf  # that the last step took
         self.micro_batch_size, dtype = cfg.micro_batch_size or 1, getattr(torch, cfg.dtype)
         self.model = Transformer(
             plan.shape,
@@ -114,7 +113,6 @@ class Trainer:
     ) -> tuple[dict[str, Any], list[bool]]:
         """One update. Returns its metrics and, for each of `votes`, whether any rank said yes."""
         cfg, state, data_parallel = self.cfg, self.state, self.data_parallel
-        began = time.perf_counter()
 
         # Data: my sequences of the global batch. Which they are depends only on this counter.
         sequences = self.loader.training(state.consumed_train_samples)
@@ -146,7 +144,6 @@ class Trainer:
             # Update my shares. The other ranks' arrive during the next forward pass.
             self.optimizer.step(lr)
             data_parallel.start_gathers()
-        self.seconds = time.perf_counter() - began
         return metrics, agreed
 
     def evaluate(self, give_up: Callable[[], bool] = lambda: False) -> float | None:

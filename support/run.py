@@ -91,6 +91,7 @@ class Run:
         self._origin: dict[str, Any] = {}
         self._last_save = self._last_look = time.monotonic()
         self._was_moved = False
+        self._seconds = math.inf  # that the last step took
 
     # --- Beginning and ending --------------------------------------------------------------------
 
@@ -198,6 +199,12 @@ class Run:
 
     # --- Between two steps -----------------------------------------------------------------------
 
+    @contextlib.contextmanager
+    def stopwatch(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds = time.perf_counter() - began
+
     def evaluation_is_due(self) -> bool:
         cfg, step = self.cfg, self.trainer.state.step
         if step == 0:  # worth knowing of a model that has been trained before
@@ -213,7 +220,7 @@ class Run:
             self.evaluation_owed = False
         if self._history and len(metrics) > 1:
             if "loss" in metrics:
-                metrics |= measure(self.plan, self.mesh, self.trainer.seconds)
+                metrics |= measure(self.plan, self.mesh, self._seconds)
             self._history.add(metrics)
             self._console.progress(metrics, self.cfg)
             self._look_at_folder()

@@ -88,10 +88,10 @@ def test_a_time_limit_saves_and_stops(out):
 @pytest.mark.parametrize("name", ["TERM", "USR1", "KILL"])
 def test_a_signal_to_the_launcher_or_its_death_saves_and_leaves_no_orphan(out, name):
     patch = """
-        def wait_to_be_stopped(run):
-            while run.trainer.state.step == 2 and not run.emergency.is_declared():
+        def wait_to_be_stopped(trainer, votes):
+            while not votes()[0]:
                 time.sleep(0.01)
-        before(train.Run, "minutes_are_up", wait_to_be_stopped)
+        before(train.Trainer, "step", wait_to_be_stopped, call=3)
     """
     job = torchrun(2, out, MOE, patch=patch)
     wait_until(lambda: steps_logged(out) == 2)
@@ -245,3 +245,25 @@ def test_weights_that_are_not_finite_are_never_saved(out):
     with pytest.raises(checkpoint.CheckpointError, match="not finite"):
         saver.poll(wait=True)
     assert status(out)[0] == "failed" and 99 not in saved(out)
+
+
+def test_bad_data_that_one_rank_meets_stops_all_of_them_with_a_save(out):
+    patch = """
+        windows = train.Tokens.windows
+        def spoiled(tokens, numbers, seq_len):
+            if numbers == bad:
+                raise train.UsageError("shard_7.npy has changed")
+            return windows(tokens, numbers, seq_len)
+        def choose(trainer, _):
+            import numpy
+            n = trainer.data.train.n_windows(8)
+            bad.extend(train.shuffled(numpy.arange(28, 32), n, 0).tolist())  # step 4, dp rank 1
+        bad = []
+        if RANK == 3:
+            before(train.Trainer, "initialize", choose)
+        train.Tokens.windows = spoiled
+    """
+    job = start(4, out, MOE, "--pp 2 --ep 2", patch=patch).fails()
+    assert set(job.codes.values()) == {2} and "shard_7.npy" in job.error
+    assert (status(out), saved(out)) == (("failed", 3), [3])
+    assert_same_run(run(0, out, MOE), calm(0, MOE), 1e-9)

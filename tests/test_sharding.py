@@ -135,3 +135,43 @@ def test_each_new_axis_moves_the_bytes_that_its_formula_says(tmp_path):
     assert (moved["cp"], moved["dp"]) == (3 * 4 * layers * tokens * kv_width, 2 * 3 * weights)
     moved = traffic(4, "--shard-weights --micro-batch-size 1")  # 2 micro-batches
     assert moved["dp"] == 3 * (2 * (3 * weights - head - table) + table)
+
+
+def peak_tensors(tmp_path, ranks, flags):
+    """On the fullest rank: the peak from building to the end of a step, what stays, and the peak
+    of one step above that."""
+    patch = f"""
+        from tools import _memory
+        step = train.Trainer.step
+        counting = _memory.counting("cpu")
+        memory = counting.__enter__()
+        def measured(trainer, *args):
+            earlier, resting, memory.peak = memory.peak, memory.live, memory.live
+            result = step(trainer, *args)
+            peaks = max(earlier, memory.peak), resting, memory.peak - resting
+            json.dump(peaks, open({str(tmp_path)!r} + f"/peak{{RANK}}", "w"))
+            return result
+        train.Trainer.step = measured
+    """
+    run(ranks, tmp_path / f"out{ranks}", "--dtype float32 --eval-tokens 8", flags, patch=patch)
+    each = [json.loads((tmp_path / f"peak{rank}").read_text()) for rank in range(ranks)]
+    return [max(numbers) for numbers in zip(*each, strict=True)]
+
+
+@pytest.mark.parametrize("more", ["", "--schedule zero-bubble --dtype bfloat16 --optimizer muon"])
+def test_sharded_weights_peak_at_a_share_and_three_layers(tmp_path, more):
+    shape = "--n-layer 12 --n-embd 128 --ffn-hidden 256 --seq-len 2 --micro-batch-size 1"
+    flags = f"{shape} {more} --shard-weights --stop-after"
+    whole = 16 * plan(TINY, shape).shape.count_parameters()  # weights, gradients, two moments
+    layer = 16 * 128 * (4 * 128 + 3 * 256)
+    for step in 1, 2:  # from new weights, and from a checkpoint
+        peak, resting, _ = peak_tensors(tmp_path, 4, f"{flags} {step}")
+        assert resting <= 1.01 * whole / 4 and resting + layer / 2 < peak <= whole / 4 + 2.5 * layer
+
+
+def test_four_cp_ranks_each_hold_under_two_fifths_of_the_activations(tmp_path):
+    flags = "--n-layer 2 --n-embd 32 --n-kv-head 1 --ffn-hidden 96 --seq-len 4096 --steps 1"
+    (tmp_path / "long.txt").write_text("0123456789" * 5000)
+    flags += f" --global-batch-size 1 --data {tmp_path / 'long.txt'}"
+    alone, split = (peak_tensors(tmp_path, n, f"{flags} --cp {n}")[2] for n in (1, 4))
+    assert 0.2 * alone < split < 0.4 * alone

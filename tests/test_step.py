@@ -1,6 +1,7 @@
 """One step: gradients, randomness, rates and devices."""
 
 import dataclasses
+import threading
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 import parallel
 import support
 import train
-from harness import MOE, ROOT, TINY, mesh_of, plan, quick, trainer
+from harness import MOE, ROOT, TINY, mesh_of, plan, quick, trainer, wait_until
+from tools import _memory
 
 
 @quick
@@ -129,3 +131,50 @@ def test_the_learning_rate_warms_up_and_decays_to_its_minimum():
     assert rates("cosine") == pytest.approx([0.5, 1, 0.6, 0.2])
     assert rates("constant") == [0.5, 1, 1, 1]
     assert rates("wsd") == pytest.approx([0.5, 1, 1, 0.2])
+
+
+@quick
+def test_each_weight_is_cast_once_in_a_step_and_never_goes_stale():
+    one, casts = trainer(MOE, "--dtype bfloat16 --micro-batch-size 2 --n-layer 1"), []
+    homes = {bucket.weights.untyped_storage().data_ptr() for bucket in one.data_parallel.buckets}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sources = [x for x in args if isinstance(x, torch.Tensor)]
+            if getattr(result, "dtype", None) == torch.bfloat16:
+                casts.extend(x.numel() for x in sources if x.untyped_storage().data_ptr() in homes)
+            return result
+
+    for _ in range(2):
+        weights = one.model.layers[1].attention.query.detach().clone()
+        with Watch():
+            one.step()
+        assert torch.equal(one.model.layers[1].attention.query.cast, weights.bfloat16())
+    assert sum(casts) == 2 * one.model.count_parameters()
+
+
+@quick
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_head_and_loss_peak_below_three_bytes_a_logit(dtype):
+    x = torch.randn(1, 256, 4, dtype=dtype, requires_grad=True)
+    table, targets = torch.randn(50304, 4, requires_grad=True), torch.zeros(1, 256, dtype=int)
+    with _memory.counting("cpu") as memory:
+        terms = parallel.head_terms(x, table, targets, 0, parallel.MicroBatch(), lambda f: f)
+        parallel.vocab_parallel_cross_entropy(terms, parallel.Group()).sum().backward()
+    assert 1 < memory.peak / (256 * 50304) < 3
+
+
+@quick
+def test_a_rank_reads_only_its_own_windows_and_does_so_a_step_ahead(monkeypatch):
+    loader, reads, real = support.loader.Loader(plan(TINY), mesh_of(3, 4)), [], train.Tokens.windows
+
+    def spy(tokens, numbers, seq_len):
+        reads.append((len(numbers), threading.current_thread() is threading.main_thread()))
+        return real(tokens, numbers, seq_len)
+
+    monkeypatch.setattr(train.Tokens, "windows", spy)
+    numbers = [loader.training(first).numbers.tolist() for first in (0, 8, 16)]
+    wait_until(lambda: len(reads) == 4)
+    assert numbers == [[6, 7], [14, 15], [22, 23]]
+    assert reads == [(2, True), (2, False), (2, False), (2, False)]

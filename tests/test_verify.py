@@ -228,3 +228,17 @@ def test_each_axis_moves_the_bytes_that_its_formula_says(tmp_path):
     rows = 4 * layers * 4 * stream // 2  # there and back, forward and backward
     counts = layers * 2 * 2 * 8  # each of 2 ranks sends an int64 for each of 2 remote experts
     assert traffic(2, f"{MOE} --moe-top-k 4 --ep 2")["ep"] == rows + counts
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_verify_in_bfloat16_catches_what_float64_cannot_reach(broken):
+    patch = """
+        cast = parallel.Bucket.cast
+        def sloppy(bucket):
+            cast(bucket)
+            if bucket.casts is not bucket.weights:
+                bucket.casts.data.copy_(bucket.weights * 1.2)
+        parallel.Bucket.cast = sloppy
+    """
+    job = verify(2, "--shard-weights --dtype bfloat16", patch=patch if broken else None).wait()
+    assert (job.code, "bfloat16" in job.error) == (broken, broken), job.output

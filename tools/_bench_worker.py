@@ -26,6 +26,8 @@ from torch import Tensor, nn
 import checkpoint
 import parallel
 import train
+from support import hardware
+from tools import _memory
 
 _WARM_UP, _TIMED = 2, int(os.environ.get("NANOSHARD_BENCH_STEPS", 5))
 
@@ -73,10 +75,19 @@ def _pytorch_step(kind: str, plan: train.Plan, mesh: parallel.Mesh) -> Callable[
     cfg, rank, world = plan.cfg, mesh.world.rank, mesh.world.size
     net: Any = _plain(plan)
     windows = torch.from_numpy(plan.data.train.windows(range(cfg.global_batch_size), cfg.seq_len))
-    windows = windows.chunk(world)[rank] if kind == "ddp" else windows
+    windows = windows.chunk(world)[rank] if kind in ("ddp", "fsdp") else windows
     x, y = windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
     if kind == "ddp":
         net = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
+    elif kind == "fsdp":
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        how: Any = {"mesh": init_device_mesh("cpu", (world,))}
+        if cfg.dtype == "bfloat16":
+            how["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+        for module in *net[1:-2], net:
+            fully_shard(module, **how)
     elif kind == "dtensor":
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.tensor import parallel as styles
@@ -111,6 +122,41 @@ def _pytorch_step(kind: str, plan: train.Plan, mesh: parallel.Mesh) -> Callable[
         optimizer.zero_grad()
 
     return step
+
+
+def _head(kind: str, plan: train.Plan) -> Callable[[], object]:
+    """The head and the loss, forward and backward; or their three products and nothing else."""
+    cfg, dtype = plan.cfg, getattr(torch, plan.cfg.dtype)
+    size = cfg.global_batch_size, cfg.seq_len
+    x = torch.randn(*size, cfg.n_embd, dtype=dtype, requires_grad=True)
+    table = (0.02 * torch.randn(plan.shape.vocab_size, cfg.n_embd)).requires_grad_()
+    vars(table)["cast"] = cast = table.detach().to(dtype)
+    targets, batch = torch.randint(len(table), size), parallel.MicroBatch(use_casts=True)
+    fuse: Any = hardware.fuse if cfg.compile else lambda function: function
+
+    def ours() -> None:
+        terms = parallel.head_terms(x, table, targets, 0, batch, fuse)
+        parallel.vocab_parallel_cross_entropy(terms, parallel.Group()).mean().backward()
+
+    if kind == "head":
+        return ours
+    rows = x.detach().flatten(0, 1)
+    logits, dx, d_table = rows @ cast.T, torch.empty_like(rows), torch.empty_like(cast)
+
+    def bare() -> None:  # into memory that is there already
+        torch.mm(rows, cast.T, out=logits)
+        torch.mm(logits, cast, out=dx)
+        torch.mm(logits.T, rows, out=d_table)
+
+    return bare
+
+
+def _tensor_peaks(step: Callable[[], object]) -> list[float]:
+    """The bytes of tensors at the peak of one more step, and how many of them the step added."""
+    with _memory.counting("cpu", existing=True) as memory:
+        resting = memory.live
+        step()
+    return [memory.peak, memory.peak - resting]
 
 
 def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], dict[str, float]]:
@@ -154,6 +200,8 @@ def _work() -> None:
         trainer = train.Trainer(plan, mesh)
         trainer.initialize(None)
         step = trainer.step
+    elif kind.startswith("head"):
+        step = _head(kind, plan)
     elif kind.startswith("save"):
         step = _save(kind, Path(plan.cfg.out_dir), mesh)
     else:
@@ -167,11 +215,15 @@ def _work() -> None:
         if dist.is_initialized():
             dist.barrier()
         seconds.append(time.perf_counter() - began)
-    grown = torch.tensor([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle])
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle
+    sizes = [grown * (1.0 if sys.platform == "darwin" else 1e3)]
+    if os.environ.get("NANOSHARD_BENCH_TENSORS") and not plan.cfg.compile:
+        sizes += _tensor_peaks(step)
+    fullest = torch.tensor(sizes, dtype=torch.float64) / 1e6
     if dist.is_initialized():
-        dist.all_reduce(grown, dist.ReduceOp.MAX)
+        dist.all_reduce(fullest, dist.ReduceOp.MAX)
     report = {"seconds": statistics.median(seconds[_WARM_UP:]), "dtype": plan.cfg.dtype}
-    report["memory_mb"] = int(grown) / (1e6 if sys.platform == "darwin" else 1e3)
+    report |= zip(("memory_mb", "tensors_mb", "step_mb"), fullest.tolist(), strict=False)
     if kind == "save":
         report["pause"] = statistics.median(result["pause"] for result in results[_WARM_UP:])
     if mesh.world.rank == 0:

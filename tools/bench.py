@@ -29,6 +29,14 @@ _NANOGPT_CPU = (  # the flags that nanoGPT's README gives for a CPU
     "--log_interval=1 --block_size=64 --batch_size=12 --n_layer=4 --n_head=4 --n_embd=128 "
     "--max_iters=2000 --lr_decay_iters=2000 --dropout=0.0"
 )
+_ON_REQUEST = ("memory", "context", "scale")
+_FIGURES = {
+    "val_loss": "{:.4f}",
+    "pause": "{:.3f} s",
+    "memory_mb": "{:.0f}",  # the growth of the process
+    "tensors_mb": "{:.0f}",  # all tensors, at their peak
+    "step_mb": "{:.0f}",  # of those, what a step adds
+}
 _Result = dict[str, Any]  # at least "seconds"
 _Contender = Callable[[int], _Result]  # of the round's number
 
@@ -60,12 +68,14 @@ def launch(ranks: int, command: list[Any], **env: str) -> list[tuple[float, str]
     return _execute([*torchrun.split(), *command], _ROOT, GLOO_SOCKET_IFNAME=loopback, **env)
 
 
-def _worker(ranks: int, kind: str, flags: str, steps: int = 5) -> _Contender:
+def _worker(ranks: int, kind: str, flags: str, steps: int = 5, tensors: bool = False) -> _Contender:
+    env = {"NANOSHARD_BENCH_STEPS": str(steps), "NANOSHARD_BENCH_TENSORS": "1" if tensors else ""}
+
     def contend(_: int) -> _Result:
         with tempfile.TemporaryDirectory(dir=".") as scratch:  # /tmp may not be a disk
             command = ["-m", "tools._bench_worker", kind, *flags.split()]
             command += ["--out-dir", os.path.abspath(f"{scratch}/out")]
-            lines = launch(ranks, command, NANOSHARD_BENCH_STEPS=str(steps))
+            lines = launch(ranks, command, **env)
         return json.loads(next(line for _, line in lines if line.startswith('{"seconds"')))
 
     return contend
@@ -110,6 +120,9 @@ def _comparisons(args: Any) -> dict[str, dict[str, _Contender]]:
     stages = f"{two} --pp 2 --micro-batch-size 4"
     theirs = "config/train_shakespeare_char.py --device=cpu --batch_size=8 --dropout=0.0 "
     theirs += "--max_iters=6 --eval_iters=1 --log_interval=1"
+    # nanoGPT has its vocabulary of 50,304 wherever the data has no meta.pkl.
+    theirs_large = f"{theirs} --dataset=shakespeare --max_iters=4"
+    large = f"{one} --vocab-size 50304 --tie-embeddings"
     table = {
         "loss": {"nanoGPT": _nanogpt(args.nanogpt, _NANOGPT_CPU, whole=True)},
         "step": {
@@ -119,6 +132,22 @@ def _comparisons(args: Any) -> dict[str, dict[str, _Contender]]:
             "nanoshard float32 compiled": _worker(
                 1, "nanoshard", f"{one} --dtype float32 --compile"
             ),
+        },
+        "vocab": {
+            "nanoGPT compiled": _nanogpt(args.nanogpt, f"{theirs_large} --compile=True"),
+            "nanoGPT eager": _nanogpt(args.nanogpt, f"{theirs_large} --compile=False"),
+            "nanoshard float32": _worker(1, "nanoshard", f"{large} --dtype float32", 3),
+            "nanoshard float32 compiled": _worker(
+                1, "nanoshard", f"{large} --dtype float32 --compile", 3
+            ),
+        },
+        "head": {
+            "three bare products": _worker(1, "head-bare", large, 3),
+            "head and loss": _worker(1, "head", large, 3, tensors=True),
+        },
+        "fsdp": {
+            "FSDP2": _worker(2, "fsdp", two, tensors=True),
+            "nanoshard": _worker(2, "nanoshard", f"{two} --shard-weights", tensors=True),
         },
         "dp": {
             "DistributedDataParallel": _worker(2, "ddp", two),
@@ -146,8 +175,10 @@ def _comparisons(args: Any) -> dict[str, dict[str, _Contender]]:
     if args.text:
         table["loss"]["nanoshard"] = _to_target_loss(args.text.resolve())
     if torch.cpu._is_avx512_bf16_supported():
-        flags = f"{one} --dtype bfloat16 --compile"
-        table["step"]["nanoshard bfloat16 compiled"] = _worker(1, "nanoshard", flags)
+        for name, flags in ("step", one), ("vocab", large):
+            fastest = _worker(1, "nanoshard", f"{flags} --dtype bfloat16 --compile")
+            table[name]["nanoshard bfloat16 compiled"] = fastest
+        table["head"]["head and loss, compiled"] = _worker(1, "head", f"{large} --compile", 3)
     if torch.cuda.is_available():
         theirs = "--dataset=shakespeare --batch_size=16 --gradient_accumulation_steps=4 "
         theirs += "--max_iters=20 --eval_iters=1"
@@ -157,20 +188,27 @@ def _comparisons(args: Any) -> dict[str, dict[str, _Contender]]:
             "nanoshard": _worker(1, "nanoshard", ours, steps=19),
         }
 
-    large = "--n-layer 15 --n-embd 768 --n-head 12 --seq-len 256 --device cpu"  # 10 x the weights
+    tenfold = "--n-layer 15 --n-embd 768 --n-head 12 --seq-len 256 --device cpu"  # 10 x the weights
     memory = f"{size} --n-layer 8 --n-head 8 --n-embd 512"
     memory += " --global-batch-size 8 --micro-batch-size 2"
     layouts = [(1, ""), (1, "--recompute"), (4, "--optimizer-instances 4"), (2, ""), (4, "")]
     layouts += [(2, "--tp 2"), (4, "--tp 4"), (2, "--pp 2"), (4, "--pp 4")]
+    layouts += [(2, "--shard-weights"), (4, "--shard-weights")]
     experts = "--n-expert 8 --ffn-hidden 704"
     layouts += [(1, experts), (2, f"{experts} --ep 2"), (4, f"{experts} --ep 4")]
     table["memory"] = {
-        f"{ranks} x {flags}": _worker(ranks, "nanoshard", f"{memory} {flags}", steps=1)
+        f"{ranks} x {flags}": _worker(ranks, "nanoshard", f"{memory} {flags}", 1, tensors=True)
         for ranks, flags in layouts
+    }
+    context = "--n-layer 4 --n-embd 256 --n-head 8 --n-kv-head 2 --seq-len 4096 --device cpu"
+    context += " --global-batch-size 1"
+    table["context"] = {
+        f"--cp {cp}": _worker(cp, "nanoshard", f"{context} --cp {cp}", 1, tensors=True)
+        for cp in (1, 2, 4)
     }
     table["scale"] = {
         "10.8 M": _worker(1, "nanoshard", one, steps=2),
-        "107 M": _worker(1, "nanoshard", f"{large} --global-batch-size 8", steps=2),
+        "107 M": _worker(1, "nanoshard", f"{tenfold} --global-batch-size 8", steps=2),
     }
     return {
         name: {who: how for who, how in row.items() if args.nanogpt or "nanoGPT" not in who}
@@ -184,7 +222,7 @@ def _summarise(results: dict[str, list[_Result]]) -> None:
         seconds = [run["seconds"] for run in runs]
         median = statistics.median(seconds)
         notes = [runs[0].get("dtype", "")]
-        for key, form in ("val_loss", "{:.4f}"), ("pause", "{:.3f} s"), ("memory_mb", "{:.0f}"):
+        for key, form in _FIGURES.items():
             if key in runs[0]:
                 notes.append(f"{key} " + " ".join(form.format(run[key]) for run in runs))
         spread = f"({min(seconds):.3f} to {max(seconds):.3f})"
@@ -193,7 +231,9 @@ def _summarise(results: dict[str, list[_Result]]) -> None:
 
 def _bench() -> None:
     parser = train.Parser(description=__doc__)
-    known = "loss step dp pp tp experts save gpu, and on request memory and scale"
+    known = (
+        f"loss step vocab head fsdp dp pp tp experts save gpu; on request {' '.join(_ON_REQUEST)}"
+    )
     parser.add_argument("names", nargs="*", help=f"comparisons: {known}")
     parser.add_argument("--text", type=Path, help="Tiny Shakespeare, for `loss`")
     parser.add_argument("--nanogpt", type=Path, help="a checkout with its data folders prepared")
@@ -201,7 +241,7 @@ def _bench() -> None:
     parser.add_argument("--json", type=Path, help="also write every run's figures here")
     args = parser.parse_args()
     table = _comparisons(args)
-    names = args.names or [name for name in table if name not in ("memory", "scale")]
+    names = args.names or [name for name in table if name not in _ON_REQUEST]
     if args.rounds < 1 or not set(names) <= set(table):
         raise UsageError(f"give at least one round, and comparisons among: {' '.join(table)}")
 

@@ -4,8 +4,12 @@
 
 It takes train.py's flags, runs a few real steps in float64 both ways, and compares every gradient
 and every updated weight on every rank. It exits 1 if anything differs, and writes no files.
+
+float64 never reaches a GPU's flash attention, the weights' casts or autocast. With --dtype bfloat16
+it also takes the first step in that, and holds its gradients to those of one process in float64.
 """
 
+import dataclasses
 import math
 import os
 import sys
@@ -24,6 +28,9 @@ from support import resume
 from tools import _traffic
 
 _STEPS, _TOLERANCE = 3, 1e-9
+# In bfloat16: the norm of a gradient's error over the gradient's. Rounding also sends a few tokens
+# to another expert, and each of those is an error of its whole size.
+_BFLOAT16_TOLERANCE, _BFLOAT16_TOLERANCE_WITH_EXPERTS = 0.05, 0.3
 _LAYOUT = ("tp", "cp", "pp", "ep", "etp", "optimizer_instances", "shard_weights")
 _EXECUTION = ("schedule", "virtual_stages", "micro_batch_size", "recompute", "compile")
 
@@ -35,6 +42,7 @@ class Report(NamedTuple):
     errors: dict[str, tuple[float, float]]  # by parameter: of the gradient, of the weight
     numbers: dict[str, float]  # errors of the loss, the gradient norm and the like
     bytes_per_step: dict[str, int]
+    bfloat16: str | None = None  # the worst error of the comparison in bfloat16, if there was one
 
 
 class _Step(NamedTuple):
@@ -98,6 +106,25 @@ def _relative(value: float, expected: float) -> float:
     return error if math.isfinite(error) else math.inf
 
 
+def _judge_bfloat16(exact: _Step, ranks: list[_Step], plan: train.Plan) -> tuple[str, str | None]:
+    """The worst error in words, and the same as a failure if it is too large."""
+    wholes = {name: values for name, _, values in exact.grads}
+    found = {name: whole.new_full(whole.shape, math.nan) for name, whole in wholes.items()}
+    for name, start, values in (piece for rank in ranks for piece in rank.grads):
+        found[name][start : start + len(values)] = values
+    floor = 1e-3 * exact.metrics["grad_norm"] or 1.0  # a gradient near zero is all rounding
+    errors = {"the loss": _relative(ranks[0].metrics["loss"], exact.metrics["loss"])}
+    for name, whole in wholes.items():
+        error = float((found[name] - whole).norm()) / max(float(whole.norm()), floor)
+        errors[f"the gradient of {name}"] = error if math.isfinite(error) else math.inf
+    worst = max(errors, key=lambda name: errors[name])
+    allowed = _BFLOAT16_TOLERANCE_WITH_EXPERTS if plan.shape.n_expert else _BFLOAT16_TOLERANCE
+    verdict = (
+        f"in bfloat16 {worst} is furthest off: by {errors[worst]:.1%}, of {allowed:.0%} allowed"
+    )
+    return verdict, verdict if errors[worst] > allowed else None
+
+
 def _gather(value: Any) -> list[Any]:
     if not dist.is_initialized():
         return [value]
@@ -116,7 +143,8 @@ def _from_rank_0(value: Any) -> Any:
 def compare(argv: Sequence[str]) -> Report:
     """Run the comparison on every rank of the job. It stops at the first step that is wrong, as
     an error soon spreads to every parameter."""
-    given = train.parse_flags(argv) | {"dtype": "float64"}
+    asked = train.parse_flags(argv)
+    given = asked | {"dtype": "float64"}
     given["steps"] = max(_STEPS, given.get("steps", train.Config.steps))
     with train.user_errors():
         plan = train.prepare(given, int(os.environ.get("WORLD_SIZE", 1)))
@@ -130,7 +158,7 @@ def compare(argv: Sequence[str]) -> Report:
 
     errors: dict[str, tuple[float, float]] = {}
     numbers: dict[str, float] = {}
-    calls, failure = [], None
+    calls, failure, exact = [], None, None
     for step in range(1, _STEPS + 1):
         with _traffic.recording(mesh) as training:
             mine = _observe_step(trainer)
@@ -143,6 +171,8 @@ def compare(argv: Sequence[str]) -> Report:
             expected = _observe_step(reference)
             if step == _STEPS:
                 expected.metrics["val_loss"] = reference.evaluate()
+            if step == 1:
+                exact = expected
             grads = _errors(expected.grads, [rank.grads for rank in ranks])
             weights = _errors(expected.weights, [rank.weights for rank in ranks])
             for name in weights:
@@ -163,7 +193,14 @@ def compare(argv: Sequence[str]) -> Report:
     if reference:
         failure = "\n".join(filter(None, [failure, _traffic.replay(records)])) or None
     traffic = _traffic.bytes_by_axis(last_step) if reference else {}
-    return Report(_from_rank_0(failure), errors, numbers, traffic)
+    failure, rounded = _from_rank_0(failure), None
+    if asked.get("dtype") == "bfloat16" and not failure:
+        del trainer, reference
+        plan = plan._replace(cfg=dataclasses.replace(plan.cfg, dtype="bfloat16"))
+        ranks = _gather(_observe_step(_new_trainer(plan, mesh)))
+        if exact:
+            rounded, failure = _judge_bfloat16(exact, ranks, plan)
+    return Report(_from_rank_0(failure), errors, numbers, traffic, rounded)
 
 
 def _show(report: Report) -> None:
@@ -179,6 +216,8 @@ def _show(report: Report) -> None:
     if report.bytes_per_step:
         sizes = ", ".join(f"{axis} {size:,}" for axis, size in report.bytes_per_step.items())
         print(f"\nbytes sent per step by all ranks, in float64: {sizes}")
+    if report.bfloat16:
+        print(f"\n{report.bfloat16}")
     if not report.failure:
         print(f"\nOK: {_STEPS} steps equal one process to {_TOLERANCE}, and obey NCCL's rules")
     sys.stdout.flush()
