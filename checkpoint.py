@@ -461,7 +461,7 @@ class Checkpointer:
         """Copy the boxes and start writing them. Call `poll` until the save is over."""
         self.poll(wait=True)
         counters = {name: int(value) for name, value in state.state_dict().items()}
-        manifest = {"format": 1, "state": counters, **info}
+        manifest = {"format": 1, "state": counters, **info}  # `info` names a later one if need be
         self._stages = self._save_in_stages(boxes, manifest, attachments, before_commit)
         self._job = next(self._stages)
 
@@ -521,7 +521,7 @@ class Checkpointer:
         """Take the save under way as far as it can go now, or with `wait` to its end. If any
         rank's writer failed, raise on all; the earlier checkpoints are untouched."""
         while self._job and (wait or all(self.together(self._job.done))):
-            self._job = None  # a stage that raises ends the save
+            self._job = None  # first, so that no job is left if the next stage raises
             self._job = next(self._stages, None)
 
     def emergency_save(self, state: TrainState, *contents: Any) -> None:

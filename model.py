@@ -12,12 +12,13 @@ Four things are special about this model:
   - A matrix that ranks should split is declared with `Setup.matrix`. Anything else that you put in
     a layer (`nn.Linear`, `nn.LayerNorm`, `nn.Parameter`) is held whole by every rank of its stage.
   - Layers do not return losses. `batch.add_loss` and `batch.log` take them where they arise.
-  - Weights and dropout masks are functions of their position, so no generator has state.
+  - Weights and dropout masks are functions of their position, so a run has no random state.
   - `Transformer` builds only the layers, and the rows of them, that this rank holds.
 
 Shapes: B sequences, T positions, D model width, H hidden width, V vocabulary, E experts. Between
 layers a rank holds (B, T/tp, D), and under context parallelism T stands for its T/cp positions.
-Every matrix is stored as (rows, D), and ranks split its rows.
+Every matrix is stored as (rows, D), and ranks split its rows; so `out` and `down` are the
+transposes of what `nn.Linear` would store.
 """
 
 import functools
@@ -94,6 +95,7 @@ class Batch(parallel.MicroBatch):
     entries: list[tuple[str, Tensor, float | None]] = field(default_factory=list)
     # ... and what each layer has. These are assigned, so a recomputed layer does not count twice.
     reports: dict[nn.Module, list[tuple[str, Tensor]]] = field(default_factory=dict)
+    # For whoever runs a batch by hand, and for the experts' load in the logs.
     loss: Tensor | None = None
     balance: dict[int, Tensor] = field(default_factory=dict)  # by layer
     load: dict[int, Tensor] = field(default_factory=dict)  # by layer: (E,) tokens for each expert
@@ -107,8 +109,8 @@ class Batch(parallel.MicroBatch):
         global batch's size is the same in every layout. If `scored`, the mean is over its scored
         tokens, and the other values must be zero. Layers that use the same name add up.
         """
-        if values.ndim == 0:
-            raise ValueError(f"{name} must be one value for each position: leave out the mean")
+        if values.ndim not in (1, 2):
+            raise ValueError(f"{name} must be one value for each position, not {values.shape}")
         scale = self.scale if scored or self.per_position is None else self.per_position
         my_part = values.sum(dtype=torch.promote_types(values.dtype, torch.float32)) * scale
         self.entries.append((name, my_part, weight))
@@ -215,7 +217,8 @@ class Setup:
 
         `name` is its name in checkpoints. `role` decides how it starts: "gain" at 1, "bias" at 0,
         "output" (a matrix that writes to the residual stream) small, and any other normal.
-        Muon updates the "input" and "output" matrices.
+        Muon updates the "input" and "output" matrices. Whatever has two or more dimensions gets
+        weight decay, as in nanoGPT.
         """
         shard = parallel.Shard(name, shape, role, split, replicas)
         return shard.allocate(self.master, self.mesh.device)
@@ -421,11 +424,16 @@ class Head(Layer):
         self.norm, self.table, self.tp = Norm(setup, "final_norm"), table, setup.mesh.tp
         self.first = self.tp.span(setup.cfg.vocab_size).start  # the token of my first row
 
+    def logits(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T, D) -> (B, T, V/tp)
+        return column_linear(x, self.table, batch)
+
     def forward(self, x: Tensor, batch: Batch) -> Tensor | None:  # (B, T/tp, D)
         x = all_gather(self.norm(x), self.tp, dim=1).to(self.setup.dtype)  # (B, T, D)
         if batch.sampling:
-            return column_linear(x, self.table, batch)  # the logits
-        # For a loss they are never all made at once. To change them, see `head_terms`.
+            return self.logits(x, batch)
+        # `head_terms` saves time and memory by never calling `logits`. If you change that method
+        # (to cap them, say), use this instead:
+        #     terms = parallel.softmax_terms(self.logits(x, batch), batch.targets, self.first)
         fuse = self.setup.fuse
         terms = parallel.head_terms(x, self.table, batch.targets, self.first, batch, fuse)
         logsumexp, target_logit = parallel.vocab_parallel_terms(terms, self.tp)  # (B, T/tp) each
@@ -509,7 +517,8 @@ class Transformer(nn.Module):
             if shard.role in ("gain", "bias"):
                 values.fill_(1.0 if shard.role == "gain" else 0.0)
             elif shard.role != "stock":
-                # The branches that add into the residual stream start nearly silent.
+                # The branches that add into the residual stream start nearly silent, quieter than
+                # with GPT-2's std / sqrt(2 n_layer).
                 scale = std / (4 * self.cfg.n_layer) if shard.role == "output" else std
                 values.copy_(_normal(seed, shard.name, where) * scale)
         # Stock parameters start as their constructors say: build the layer again, from this seed.
@@ -562,7 +571,7 @@ class Transformer(nn.Module):
         else:
             batch.targets, batch.per_position = targets, 1 / tokens.numel()
             batch.scale = 1 / (targets >= 0).sum(dtype=self.master).clamp(min=1)
-            if self.training and self._setup.dropout:
+            if self.training and self._setup.dropout:  # as any module does, from torch's generator
                 batch.noise = torch.randint_like(tokens, 2**32, dtype=torch.int64)
         x: Any = None
         total: Any = 0.0

@@ -58,7 +58,11 @@ def _done() -> None:
 @dataclass(frozen=True)
 class Group:
     """Ranks that talk to each other. In a group of one every collective does nothing, which is
-    why a single process needs no code of its own."""
+    why a single process needs no code of its own.
+
+    Each method starts a collective and returns a function that waits for it. So a second pair of
+    brackets, as in `group.all_reduce(x)()`, means "and wait now".
+    """
 
     name: str = "alone"
     rank: int = 0  # my place in this group
@@ -158,6 +162,11 @@ def build_mesh(
 
     tp varies fastest, because it talks most and neighbouring ranks share a machine. The experts'
     grid is the same ranks folded another way ("parallel folding", Liu et al. 2025).
+
+    A group is a row of a grid, so each axis is moved to the end in turn. With 4 ranks and tp = 2:
+
+        (dp, tp)   [[0, 1],     the tp groups        (tp, dp)   [[0, 2],     the dp groups
+                    [2, 3]]                                      [1, 3]]
     """
     dense = torch.arange(world).view(pp, -1, cp, tp)  # (pp, dp, cp, tp)
     sparse = torch.arange(world).view(pp, -1, ep * etp)  # (pp, expert-dp, ep x etp)
@@ -174,8 +183,9 @@ def build_mesh(
     made: dict[str, Replicas] = {}  # two names for the same ranks get one set of groups
 
     def replicas(name: str, grid: Tensor, n_stages: int = 1) -> Replicas:
-        """The ranks along the grid's last axis, folded into (copies, sharers)."""
-        key = str(grid.flatten(0, -2).tolist())
+        """The ranks along the grid's last axis, folded into (copies, sharers). An expert may have
+        too few replicas for that many copies, and then gets as many as divide them."""
+        key = str(grid.flatten(0, -2).tolist())  # the groups' ranks
         if key not in made:
             # Stages run at different times, so none can gather sharded weights from another.
             n_copies = optimizer_instances * (n_stages if shard_weights else 1)
@@ -282,16 +292,18 @@ class Bucket:
 
         self.shares: list[Share] = []
         weights, grads, casts = map(self.views, (self.weights, self.grads, self.casts))
-        begin = -sharers.rank * width  # where each shard begins, counted from the start of my row
+        begin, my_row = 0, sharers.rank * width  # where the shard and my row begin in the bucket
         for shard in shards:
-            param = shard.param
+            param, end = shard.param, begin + shard.param.numel()
             param.data, param.grad, shard.grad = weights[shard], grads[shard], grads[shard]
             if self.casts is not self.weights:
                 vars(param)["cast"] = casts[shard]
-            mine = slice(max(begin, 0), max(begin + param.numel(), 0))  # what lies in my row
-            start = shard.start + mine.start - begin
+            # My share is where the shard overlaps my row.
+            low, high = (min(max(edge, begin), end) for edge in (my_row, my_row + width))
+            mine = slice(low - my_row, high - my_row) if low < high else slice(0, 0)
+            start = shard.start + low - begin
             self.shares.append(Share(shard, start, self.my_weights[mine], self.my_grads[mine]))
-            begin += param.numel()
+            begin = end
 
     def _my_row(self, rows: Tensor) -> Tensor:
         return rows[self.replicas.sharers.rank]
@@ -339,7 +351,7 @@ def _resize(x: Tensor, nbytes: int) -> Tensor:
 class DataParallel:
     """All of a rank's buckets, a few for each layer, so that talking can overlap computing: a
     layer's gradients travel during the backward pass of the layer before it, and its new weights
-    during the forward pass of those before it. `Pipeline` calls the methods in their order here."""
+    during the forward pass of those before it."""
 
     _bucket_type = Bucket
 
@@ -498,6 +510,9 @@ class ShardedDataParallel(DataParallel):
 # in between such blocks, so that no activation and no norm is computed twice:
 #
 #     (B, T/tp, D) --all-gather--> (B, T, D) --up, f, down--> (B, T, D) --reduce-scatter--> ...
+#
+# "Column" and "row" below are Megatron's names, for how the W of x @ W is cut. We store the first
+# kind transposed, so that in memory both are cut between rows.
 
 
 class _Collective(torch.autograd.Function):
@@ -619,7 +634,8 @@ def softmax_terms(logits: Tensor, targets: Tensor, first: int) -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     index = (targets - first).clamp(0, logits.shape[-1] - 1)[..., None]
     picked = logits.gather(-1, index)[..., 0]
-    logsumexp = picked - logits.log_softmax(-1).gather(-1, index)[..., 0]  # the fastest way to it
+    # log_softmax is logits - logsumexp, in one kernel; logsumexp itself takes four.
+    logsumexp = picked - logits.log_softmax(-1).gather(-1, index)[..., 0]
     return torch.stack([logsumexp, picked * (index[..., 0] + first == targets)])  # (2, ...)
 
 
@@ -651,6 +667,7 @@ class _TermsInBlocks(torch.autograd.Function):
             logits = x @ block.T  # (N, rows)
             terms.append(fuse(softmax_terms)(logits, targets - number * ctx.rows, 0))
             # Keep two bytes a logit: every block in bfloat16, and every second one in float32.
+            # The backward pass computes the others again.
             keep = ctx.needs_input_grad[0] and number % (x.itemsize // 2) == 0
             kept.append(logits if keep else None)
         ctx.save_for_backward(x, cast, targets, *kept)
@@ -844,7 +861,7 @@ def make_schedule(name: str, pp: int, n_micro: int, virtual: int = 1) -> list[li
                  sooner, and the Ws fill the wait at the end (ZB-H1, Qi et al. 2023).
     """
     # A stage takes a round of at least pp micro-batches through one chunk, then through its next.
-    rounds = split_layers(n_micro, max(1, n_micro // pp))
+    rounds = split_layers(n_micro, max(1, n_micro // pp))  # it cuts up any count evenly
     schedule = []
     for stage in range(pp):
         chunks = range(stage, pp * virtual, pp)

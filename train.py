@@ -31,7 +31,7 @@ from checkpoint import Box, TrainState
 from model import Batch, Transformer
 from support import hardware, resume
 from support.errors import UsageError, run_and_exit
-from support.exports import *  # noqa: F403  (names that programs import from here)
+from support.exports import *  # noqa: F403  (what programs import from here; unused below)
 from support.loader import Loader, Sequences
 from support.optimizers import Optimizer, learning_rate
 from support.plan import Plan
@@ -41,37 +41,30 @@ from support.tally import Tally
 
 def loop(trainer: "Trainer", run: Run) -> None:
     """Train until the last step, or until the ranks agree to stop."""
-    state, saver, emergency = trainer.state, run.saver, run.emergency
+    state = trainer.state
+    stop = run.catch_up()  # an evaluation may be owed, and a signal may have come already
+    while state.step < run.last_step and not stop:
+        # Data, forward and backward, clip, update. Signals and clocks differ between ranks, so
+        # the step also takes a vote: shall we stop, and has --save-minutes gone by?
+        with run.stopwatch():
+            metrics, (stop, minutes_are_up) = trainer.step(run.ballots)
 
-    def votes() -> list[bool]:  # signals and clocks differ between ranks, so these go to a vote
-        return [emergency.is_declared(), run.minutes_are_up()]
-
-    def evaluate_and_log(metrics: dict[str, Any]) -> None:
+        # Evaluate. A signal cuts that short: the loss is None, and the next launch catches up.
         try:
-            if run.evaluation_owed:  # an emergency cuts it short, and the next launch owes it
-                metrics["val_loss"] = trainer.evaluate(give_up=emergency.is_declared)
-        finally:  # the step happened, whatever became of its evaluation
+            if run.evaluation_is_due():
+                state.consumed_valid_samples += trainer.n_val
+                metrics["val_loss"] = trainer.evaluate(give_up=run.emergency.is_declared)
+                stop = stop or metrics["val_loss"] is None
+        finally:
+            # Log, whatever became of the evaluation.
             run.log(metrics)
         run.fail_if_diverged(metrics)
-
-    stop = any(saver.together(emergency.is_declared))  # a signal during start-up
-    evaluate_and_log({"step": state.step})  # of pretrained weights, or owed by the last launch
-    while state.step < run.last_step and not stop and not run.evaluation_owed:
-        # Data, forward and backward, clip, update.
-        with run.stopwatch():
-            metrics, (stop, minutes_are_up) = trainer.step(votes)
-
-        # Evaluate, log.
-        if run.evaluation_is_due():
-            run.evaluation_owed = True
-            state.consumed_valid_samples += trainer.n_val
-        evaluate_and_log(metrics)
 
         # Save. A thread does the writing, while training goes on.
         save = run.save_is_due(minutes_are_up)
         run.poll_save(wait=save)  # one save at a time
         if save:
-            saver.save(state, trainer.boxes(once=True), *run.records())
+            run.saver.save(state, trainer.boxes(once=True), *run.records())
 
 
 class Trainer:
@@ -117,7 +110,11 @@ class Trainer:
         # Data: my sequences of the global batch. Which they are depends only on this counter.
         sequences = self.loader.training(state.consumed_train_samples)
         noise = self.model.dropout_keys(cfg.seed, sequences.numbers)
-        batches = self._micro_batches(sequences, noise)
+
+        # The one rule: the loss is divided once, by the scored tokens of the global batch. A mean
+        # over each micro-batch or rank would make the run depend on how the batch is cut.
+        scale = 1 / self._count_scored(sequences).clamp(min=1)
+        batches = self._micro_batches(sequences, scale, noise)
 
         # Forward and backward, for each micro-batch. Gradients add up, and then over replicas.
         data_parallel.zero_grad()
@@ -148,40 +145,45 @@ class Trainer:
 
     def evaluate(self, give_up: Callable[[], bool] = lambda: False) -> float | None:
         """The mean loss of the first `n_val` validation windows; None if any rank gave up."""
-        total, n_scored, size = 0.0, 0.0, self.cfg.global_batch_size
+        total, size = 0.0, self.cfg.global_batch_size
+        n_scored: Any = 0
         self.model.eval()
         try:
             for first in range(0, self.n_val, size):
                 last = min(first + size, self.n_val)
-                batches = self._micro_batches(self.loader.validation(first, last), noise=None)
+                sequences = self.loader.validation(first, last)
+                batches = self._micro_batches(sequences, scale=1.0, noise=None)
                 self.pipeline.run(batches, train=False)
-                count = 1 / float(batches[0].scale)
-                total += self.tally.metrics(batches)["loss"] * count
-                n_scored += count
+                total += self.tally.metrics(batches)["loss"]
+                n_scored += self._count_scored(sequences)
                 (gave_up,) = self._vote([give_up()])
                 if gave_up and last < self.n_val:
                     return None
         finally:
             self.model.train()
-        return total / n_scored
+        return total / max(float(n_scored), 1)
 
-    def _micro_batches(self, sequences: Sequences, noise: Tensor | None) -> list[Batch]:
-        """The one rule is here: the loss is divided once, by the scored tokens of the global batch.
-        A mean over each micro-batch or rank would make the run depend on how the batch is cut."""
+    def _count_scored(self, sequences: Sequences) -> Tensor:
+        """The global batch's scored tokens: all of them, or in chat data only the answers."""
+        mine = sequences.scored.sum(dtype=self.model.master)
+        if not sequences.masked:
+            return mine.new_tensor(sequences.n_positions)
+        count = hardware.send(mine, self.mesh.device)
+        wait = self.mesh.dp.all_reduce(count)  # a collective starts, and returns how to wait for it
+        wait()
+        return count
+
+    def _micro_batches(
+        self, sequences: Sequences, scale: float | Tensor, noise: Tensor | None
+    ) -> list[Batch]:
         windows = hardware.send(sequences.windows, self.mesh.device)  # (B, T + 1)
         scored = hardware.send(sequences.scored, self.mesh.device)  # (B, T)
         noise = None if noise is None else hardware.send(noise, self.mesh.device)
-        n_scored: Any = sequences.n_positions
-        if sequences.masked:  # chat data: only the answers count, and each rank sees only its own
-            n_scored = scored.sum(dtype=self.model.master)
-            self.mesh.dp.all_reduce(n_scored)()
-            n_scored = n_scored.clamp(min=1e-9)  # a batch with none has a loss of 0, not NaN
-
         batches = []
         for first in range(0, len(windows), self.micro_batch_size):
             rows = slice(first, first + self.micro_batch_size)
             keys = None if noise is None else noise[rows]
-            batch = self.model.batch(windows[rows], 1 / n_scored, keys, scored[rows])
+            batch = self.model.batch(windows[rows], scale, keys, scored[rows])
             batch.per_position = 1 / sequences.n_positions  # the balance loss counts them all
             batches.append(batch)
         return batches
@@ -196,10 +198,11 @@ class Trainer:
         return agreed
 
     def boxes(self, optimizer: bool = True, once: bool = False) -> list[Box]:
-        """My shares of the weights and the optimizer state; with `once`, not if they are copies."""
+        """My shares of the weights and the optimizer state. Under --optimizer-instances several
+        ranks have the same share; with `once`, only the first of them gives it."""
         boxes = []
         for shard, start, weights, _ in self.optimizer.shares:
-            if not (once and shard.replicas.copies.rank):
+            if shard.replicas.copies.rank == 0 or not once:
                 tensors = {"model": weights} | (self.optimizer.state[shard] if optimizer else {})
                 for kind, tensor in tensors.items():
                     boxes.append(Box(f"{kind}.{shard.name}", shard.shape, start, tensor))
@@ -237,6 +240,7 @@ def _train(argv: Sequence[str]) -> None:
         except UsageError:  # bad data, which all ranks met together, between two updates
             run.saver.emergency_save(trainer.state, trainer.boxes(once=True), *run.records())
             raise
+        # After a signal, and after the last step too, this save is the last chance.
         run.saver.emergency_save(trainer.state, trainer.boxes(once=True), *run.records())
         run.end()
 

@@ -73,7 +73,7 @@ class Run:
         self.plan, self.cfg, self._given = plan, cfg, given
         self.emergency, self._status, self._watchdog = emergency, status, watchdog
         self.last_step = cfg.steps if cfg.stop_after is None else min(cfg.steps, cfg.stop_after)
-        self.evaluation_owed = False
+        self._evaluation_owed = False
 
         watchdog.timeout, watchdog.joining_since = cfg.timeout, time.monotonic()
         status.launch = parallel.connect(timedelta(seconds=cfg.timeout))
@@ -116,13 +116,13 @@ class Run:
         # An evaluation is owed before the first step, or if a stop cut the last one short.
         if resumed:
             line = saver.on_rank_0(lambda: last_line(saver.folder, step))
-            self.evaluation_owed = self.evaluation_is_due() and "val_loss" not in line
+            self._evaluation_owed = self.evaluation_is_due() and "val_loss" not in line
         elif self.evaluation_is_due():
-            self.evaluation_owed = True
+            self._evaluation_owed = True
             trainer.state.consumed_valid_samples += 0 if continued else trainer.n_val
         saver.tidy()
         self._status.folder = saver.folder
-        finished = resumed and step >= cfg.steps and not self.evaluation_owed
+        finished = resumed and step >= cfg.steps and not self._evaluation_owed
         if continued:
             self._say_what_changes(continued, resumed, finished)
         if finished:
@@ -189,7 +189,7 @@ class Run:
         """After the last save."""
         step, reasons = self.trainer.state.step, self.saver.together(lambda: self.emergency.reason)
         reason = next(filter(None, reasons), "--stop-after")
-        if self._leader and step >= self.cfg.steps and not self.evaluation_owed:
+        if self._leader and step >= self.cfg.steps and not self._evaluation_owed:
             self._status.report("finished", step)
             self._console.say(f"finished; saved {checkpoint.latest(self._where())}")
         elif self._leader:
@@ -198,6 +198,21 @@ class Run:
             self._console.say(f"saved at step {step} ({reason}); run again {advice}to go on")
 
     # --- Between two steps -----------------------------------------------------------------------
+
+    def catch_up(self) -> bool:
+        """Do the evaluation that is owed before the first step, if any. True if we are to stop."""
+        stop = any(self.saver.together(self.emergency.is_declared))
+        if self._evaluation_owed:
+            loss = self.trainer.evaluate(give_up=self.emergency.is_declared)
+            metrics = {"step": self.trainer.state.step, "val_loss": loss}
+            self.log(metrics)
+            self.fail_if_diverged(metrics)
+        return stop or self._evaluation_owed
+
+    def ballots(self) -> list[bool]:
+        """This rank's answers to: shall we stop, and shall we save by the clock?"""
+        minutes = (time.monotonic() - self._last_save) / 60
+        return [self.emergency.is_declared(), 0 < self.cfg.save_minutes <= minutes]
 
     @contextlib.contextmanager
     def stopwatch(self) -> Iterator[None]:
@@ -216,8 +231,7 @@ class Run:
         self._watchdog.beat()
         if metrics.get("val_loss") is None:
             metrics.pop("val_loss", None)
-        else:
-            self.evaluation_owed = False
+        self._evaluation_owed = self.evaluation_is_due() and "val_loss" not in metrics
         if self._history and len(metrics) > 1:
             if "loss" in metrics:
                 metrics |= measure(self.plan, self.mesh, self._seconds)
@@ -236,9 +250,6 @@ class Run:
             return
         self.poll_save(wait=True)
         raise RunError(f"{symptom} at step {metrics['step']}: lower --lr")
-
-    def minutes_are_up(self) -> bool:
-        return 0 < self.cfg.save_minutes <= (time.monotonic() - self._last_save) / 60
 
     def save_is_due(self, minutes_are_up: bool) -> bool:
         """While gradients are not finite, periodic saves wait: they would push out good ones."""

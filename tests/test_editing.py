@@ -241,10 +241,11 @@ def test_a_number_that_one_stage_logs_in_some_steps_reaches_the_logs(out):
 
 
 @quick
-def test_a_mean_is_refused_as_a_loss():
+@pytest.mark.parametrize("shape", [(), (1, 8, 16)])
+def test_a_loss_that_is_not_one_value_for_each_position_is_refused(shape):
     batch = trainer().model.batch(torch.zeros(1, 9), 1.0)
     with pytest.raises(ValueError, match="mine"):
-        batch.add_loss("mine", torch.ones(3).mean())
+        batch.add_loss("mine", torch.ones(shape))
 
 
 @quick

@@ -53,7 +53,7 @@ TRAPS = {
         """
         def divide(pipeline, batches):
             for batch in batches:
-                batch.scale /= len(batches)
+                batch.scale = batch.scale / len(batches)
         before(parallel.Pipeline, "run", divide)
         """,
         "gradient of embedding",
