@@ -4,6 +4,7 @@
 """
 
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -95,3 +96,15 @@ def test_sampling_says_what_was_learned(runs, model):
         assert bytes(itertools.islice(tokens, 8)) == b"ared is "
     here = net(torch.tensor([prompt], device=DEVICE)).cpu()
     assert torch.allclose(here, sample.load_model(out)(torch.tensor([prompt])), atol=0.05)
+
+
+@pytest.mark.parametrize(("ranks", "flags"), [(1, "--compile"), (2, "--pp 2")])
+def test_a_trace_has_the_devices_passes_in_order(runs, out, ranks, flags):
+    runs.torchrun(ranks, out, DENSE, BFLOAT16, flags, script=["-m", "tools.trace"]).succeeds()
+    events = json.loads((out / "trace.json").read_text())["traceEvents"]
+    passes = [event for event in events if event["name"] in ("F0", "B0")]
+    passes.sort(key=lambda event: event["ts"])
+    there = [("F0", rank) for rank in range(ranks)]
+    back = [("B0", rank) for rank in reversed(range(ranks))]
+    assert [(event["name"], event["pid"]) for event in passes] == there + back
+    assert all(event["dur"] > 0 for event in passes)

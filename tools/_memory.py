@@ -11,6 +11,7 @@ goes through Python meanwhile, which is slow and turns torch.compile off: never 
 
 import contextlib
 import gc
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,10 @@ class Memory(TorchDispatchMode):
         self._sizes: dict[int, int] = {}  # by the id of the storage
         self._finalizers: dict[int, weakref.finalize] = {}
         self._lock = threading.RLock()  # gloo's threads let go of tensors too
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that would import it, for seconds; `counting` turns it off instead
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         """Count tensors that existed before the counting began. None counts twice."""
@@ -111,8 +116,11 @@ def counting(
         memory._note(storage)
         return result
 
+    eager: Any = contextlib.nullcontext()
+    if "torch._dynamo" in sys.modules:
+        eager = torch.compiler.set_stance("force_eager")
     try:
-        with mock.patch.object(UntypedStorage, "resize_", resize), memory:
+        with eager, mock.patch.object(UntypedStorage, "resize_", resize), memory:
             yield memory
     finally:
         memory._stop()
