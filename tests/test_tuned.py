@@ -30,7 +30,8 @@ def assert_close_run(out, expected):
     for line, wanted in zip(metrics(out), metrics(expected), strict=True):
         assert line.keys() == wanted.keys()
         for name, tolerance in ("loss", 0.005), ("val_loss", 0.005), ("grad_norm", 0.05):
-            assert line.get(name) == pytest.approx(wanted.get(name), rel=tolerance), line
+            if name in wanted:
+                assert line[name] == pytest.approx(wanted[name], rel=tolerance), line
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -117,6 +117,7 @@ def _events_of(timeline: Timeline, rank: int) -> list[dict[str, Any]]:
     name = f"rank {rank}: {place}".removesuffix(": ")
     events = [
         event("M", "", "process_name", timeline.start, args={"name": name}),
+        event("M", "", "process_sort_index", timeline.start, args={"sort_index": rank}),
         event("M", "", "thread_name", timeline.start, args={"name": "step"}),
     ]
     for span in sorted(step.spans, key=lambda span: span.start):
