@@ -503,13 +503,17 @@ def test_smollm2_learns_a_chat_task_across_a_stop_and_two_layouts(tmp_path, out)
     with torch.no_grad():
         expected = load(name, dtype=torch.float32)(windows, labels=labels).loss.item()
 
-    job = Launch(2, [*flags, "--cp", 2, "--shard-weights"])
-    wait_until(lambda: steps_logged(out) > 3 or job.finished())
-    job.launcher.send_signal(signal.SIGTERM)
+    def follow(job, steps):  # a step at a time, as all of them could outlast the harness's patience
+        for step in range(steps + 1):
+            wait_until(lambda step=step: steps_logged(out) > step or job.finished())
+        return job
+
+    job = follow(Launch(2, [*flags, "--pp", 2]), 8)
+    os.kill(job.workers()[0], signal.SIGTERM)  # not torchrun, which allows a save only 30 s
     job.wait()
     state, stopped_at = status(out)
     assert state == "stopped"
-    Share(2, words(flags, "--pp 2")).succeeds()
+    follow(Share(2, words(flags, "--cp 2")), 12).succeeds()
     hf.export_model(out, back)
 
     before = [expected, loss_of(smol), metrics(out)[0]["val_loss"]]
