@@ -26,6 +26,7 @@ class Tokenizer(NamedTuple):
         if not data.files:
             return self
         about, files = self.about | {"end_of_text": data.about.get("end_of_text")}, self.files
+        about |= {"chat": True} if chat else {}  # so an export has to stop at the end of a turn
         if chat or not files:
             files = data.files | {n: files[n] for n in files if n == "generation_config.json"}
         return Tokenizer(about | {"files": sorted(files)}, files)

@@ -117,6 +117,7 @@ def test_a_model_goes_in_and_out_with_its_logits_and_its_config(tmp_path, name, 
     assert needed == (1 if name in ("llama", "mixtral") else 2)
 
     hf.export_model(tmp_path / "ours", tmp_path / "back", shard_mb=0.03)
+    assert len({file.stat().st_mode for file in (tmp_path / "back").iterdir()}) == 1
     back, first = load_whole(tmp_path / "back"), load(tmp_path / "theirs")
     torch.testing.assert_close(back.state_dict(), first.state_dict(), rtol=0, atol=0)
     assert back.config.to_diff_dict() == first.config.to_diff_dict()
@@ -141,7 +142,7 @@ def test_where_a_config_is_silent_we_assume_what_transformers_does(kind):
     config |= dict(num_experts_per_tok=2, num_local_experts=4)
     spelled_out = transformers.AutoConfig.for_model(kind, **config).to_dict()
     for read in _families.read_config, _families.context_of:
-        assert read(config | {"model_type": kind}) == read(spelled_out)
+        assert read(config | {"model_type": kind, "rope_theta": None}) == read(spelled_out)
 
 
 @pytest.mark.parametrize(
@@ -281,6 +282,15 @@ def test_weights_that_are_cut_short_quantized_or_not_finite_are_refused(tmp_path
         with pytest.raises(train.UsageError, match=named):
             hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
         assert os.listdir(tmp_path) == ["theirs"]
+
+
+def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_nothing(tmp_path):
+    imported(tmp_path, "llama")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+    for command, source in ("import", "theirs"), ("export", "ours"):
+        job = tool("hf", [command, tmp_path / source, tmp_path / "new"], patch=limit).fails()
+        assert job.code == 2 and "cannot write" in job.output.splitlines()[-1]
+    assert sorted(os.listdir(tmp_path)) == ["ours", "theirs"]
 
 
 @quick

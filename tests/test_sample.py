@@ -116,8 +116,18 @@ def test_a_learned_end_is_declared_and_a_templates_stays(
         (tmp_path / "bpe/chat_template.jinja").write_text(template)
     record = _tokenizer.find(str(tmp_path / "bpe"))
     record.about["end_of_text"] = learned
-    assert _ends.generation_config(record, {}) == {"eos_token_id": expected}
-    assert json.loads(_ends.tokenizer_files(record)["tokenizer_config.json"])["eos_token"] == named
+    ends = _ends.Ends(record, {})
+    assert ends.generation_config() == {"eos_token_id": expected}
+    assert json.loads(ends.tokenizer_files()["tokenizer_config.json"])["eos_token"] == named
+
+
+@quick
+def test_an_end_that_chat_data_or_a_first_tokenizer_brings_is_declared(tmp_path, bpe):
+    record = _tokenizer.find(str(tmp_path / "bpe"))
+    came_with = {"config": {"eos_token_id": [5]}, "end_of_text": 0}
+    assert _ends.Ends(record.taught_by(record, chat=False), came_with).for_config() == [5]
+    assert _ends.Ends(record.taught_by(record, chat=True), came_with).for_config() == [0, 5]
+    assert _ends.Ends(record, came_with | {"end_of_text": None}).for_config() == [0, 5]
 
 
 def test_a_token_that_the_model_lacks_is_an_error_only_in_the_prompt(tmp_path, bpe, capsys):

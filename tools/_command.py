@@ -1,6 +1,7 @@
 """What the command-line tools share."""
 
 import contextlib
+import errno
 import importlib
 import json
 import os
@@ -105,5 +106,9 @@ def new_folder(path: Path) -> Iterator[Path]:
         for file in draft.iterdir():
             checkpoint._fsync(file)
         draft.rename(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UsageError(f"cannot write {path} ({error.strerror}): choose another disk") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)

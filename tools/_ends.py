@@ -1,8 +1,8 @@
 """The tokens that end a text: those that sampling stops at, and that an export declares.
 
 A model comes with up to three opinions, in config.json, generation_config.json and the tokenizer's
-settings. They are kept as they are, unless a run's data ended its texts or turns with another
-token than the tokenizer's own. Then the model has learned that one, and it comes first.
+settings. They are kept as they are, unless a run has taught it an end: that of a turn in chat data,
+or another than it came with. Then that one is declared too.
 """
 
 import json
@@ -11,63 +11,69 @@ from typing import Any
 from support.tokenizer import Tokenizer
 from tools import _tokenizer
 
-Ends = int | list[int] | None
+Declared = int | list[int] | None
 
 
-def _listed(ends: Ends) -> list[int]:
+def _listed(ends: Declared) -> list[int]:
     return [ends] if isinstance(ends, int) else ends or []
 
 
-def _is_learned(tokenizer: Tokenizer) -> bool:
-    end = tokenizer.about.get("end_of_text")
-    return end is not None and end != _tokenizer.own_end(tokenizer)
+class Ends:
+    def __init__(self, tokenizer: Tokenizer, imported: dict[str, Any]) -> None:
+        self._tokenizer, self._imported = tokenizer, imported
+        self._config = imported.get("config", {})
+        self._template = _tokenizer.chat_template(tokenizer)
+        self._end: Any = tokenizer.about.get("end_of_text")
+        self._learned = self._end is not None and (
+            tokenizer.about.get("chat", False)
+            or self._end != imported.get("end_of_text", self._end)
+            or self._end != _tokenizer.own_end(tokenizer)
+        )
 
+    def _declare(self, ends: Declared) -> Declared:
+        """A learned end takes the place of a single one, and joins a list."""
+        if not _listed(ends):
+            return self._end
+        if not self._learned or self._end in _listed(ends):
+            return ends
+        return [self._end, *ends] if isinstance(ends, list) else self._end
 
-def declare(ends: Ends, tokenizer: Tokenizer) -> Ends:
-    """A learned end takes the place of a single one, and joins a list."""
-    end: Any = tokenizer.about.get("end_of_text")
-    if not _listed(ends):
-        return end
-    if not _is_learned(tokenizer) or end in _listed(ends):
-        return ends
-    return [end, *ends] if isinstance(ends, list) else end
+    def for_config(self) -> Declared:
+        return self._declare(self._config.get("eos_token_id"))
 
+    def generation_config(self) -> dict[str, Any]:
+        """The tokenizer's, or else the imported model's, with the ends that the model has now."""
+        config = self._config
+        tokens = {key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config}
+        settings = _tokenizer.settings(self._tokenizer, "generation_config.json")
+        settings = settings or self._imported.get("generation_config") or tokens
+        ends = settings.get("eos_token_id", config.get("eos_token_id"))
+        if self._learned and self._template and ends != self._end:
+            ends = _listed(ends)  # the template may still end its turns with an old one
+        return settings | {"eos_token_id": self._declare(ends)}
 
-def generation_config(tokenizer: Tokenizer, imported: dict[str, Any]) -> dict[str, Any]:
-    """The tokenizer's, or else the imported model's, with the ends that the model has now."""
-    config = imported.get("config", {})
-    tokens = {key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config}
-    settings = _tokenizer.settings(tokenizer, "generation_config.json")
-    settings = settings or imported.get("generation_config") or tokens
-    ends = settings.get("eos_token_id", config.get("eos_token_id"))
-    if _is_learned(tokenizer) and _tokenizer.chat_template(tokenizer):
-        ends = _listed(ends)  # the template may still end its turns with an old one
-    return settings | {"eos_token_id": declare(ends, tokenizer)}
+    def all(self) -> set[int]:
+        in_generation = self.generation_config()["eos_token_id"]
+        return {*_listed(self.for_config()), *_listed(in_generation), *_listed(self._end)}
 
-
-def all_ends(tokenizer: Tokenizer, imported: dict[str, Any]) -> set[int]:
-    in_config = declare(imported.get("config", {}).get("eos_token_id"), tokenizer)
-    in_generation = generation_config(tokenizer, imported)["eos_token_id"]
-    own = tokenizer.about.get("end_of_text")
-    return {*_listed(in_config), *_listed(in_generation), *_listed(own)}
-
-
-def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """For transformers. A file is rewritten only if it would name the wrong end, or no class: the
-    model's family would then choose one, with its own tokens and its own way to split a text."""
-    files = dict(_tokenizer.as_files(tokenizer))
-    if tokenizer.about["kind"] != "huggingface":
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """For transformers. A file is rewritten only if it would name the wrong end, or no class:
+        the model's family would then choose one, with its own tokens and way to split a text."""
+        tokenizer, files = self._tokenizer, dict(_tokenizer.as_files(self._tokenizer))
+        if tokenizer.about["kind"] != "huggingface":
+            return files
+        main, legacy = (_tokenizer.settings(tokenizer, name) for name in _tokenizer.SETTINGS)
+        changes = {}
+        if not main.get("tokenizer_class"):
+            changes["tokenizer_class"] = "PreTrainedTokenizerFast"
+        named = main.get("eos_token") or legacy.get("eos_token")
+        # A template that writes eos_token must go on rendering what the model was trained on.
+        wrong = self._end != _tokenizer.own_end(tokenizer) and "eos_token" not in self._template
+        if self._end is not None and (wrong or not named):
+            token = {"eos_token": _tokenizer.parse(tokenizer).id_to_token(self._end)}
+            changes |= token
+            if "eos_token" in legacy:
+                files["special_tokens_map.json"] = json.dumps(legacy | token, indent=2).encode()
+        if changes:
+            files["tokenizer_config.json"] = json.dumps(main | changes, indent=2).encode()
         return files
-    main, legacy = (_tokenizer.settings(tokenizer, name) for name in _tokenizer.SETTINGS)
-    changes = {} if main.get("tokenizer_class") else {"tokenizer_class": "PreTrainedTokenizerFast"}
-    end, named = tokenizer.about.get("end_of_text"), main.get("eos_token", legacy.get("eos_token"))
-    # A template that writes eos_token must go on rendering what the model was trained on.
-    replace = _is_learned(tokenizer) and "eos_token" not in _tokenizer.chat_template(tokenizer)
-    if end is not None and (replace or not named):
-        token = {"eos_token": _tokenizer.parse(tokenizer).id_to_token(end)}
-        changes |= token
-        if "eos_token" in legacy:
-            files["special_tokens_map.json"] = json.dumps(legacy | token, indent=2).encode()
-    if changes:
-        files["tokenizer_config.json"] = json.dumps(main | changes, indent=2).encode()
-    return files

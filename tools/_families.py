@@ -95,7 +95,9 @@ def _complete(config: Settings) -> Settings:
             f"model_type {kind!r} is not implemented: choose one of {', '.join(_FAMILIES)}"
         )
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    config = _DEFAULTS | _FAMILIES[kind].defaults | config | rope
+    null_counts = ("sliding_window", "num_key_value_heads")  # for other keys it is as silence
+    given = {k: v for k, v in (config | rope).items() if v is not None or k in null_counts}
+    config = _DEFAULTS | _FAMILIES[kind].defaults | given
     config["rope_type"] = rope.get("rope_type", rope.get("type", "default"))
     if any(isinstance(value, dict) for value in rope.values()):
         config["rope_type"] = "one for each type of layer"

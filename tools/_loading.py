@@ -22,7 +22,7 @@ def checked_shape(path: Path, manifest: dict[str, Any]) -> ModelConfig:
 
 
 def imported(manifest: dict[str, Any]) -> dict[str, Any]:
-    """The "config" and "generation_config" of the model that this one descends from, if any."""
+    """What `tools.hf import` noted of the model that this one descends from, if there is one."""
     return resume.origin_of(manifest).get("imported", {})
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -196,6 +197,7 @@ def to_safetensors(
             save_file(tensors, out / name, {"format": "pt"})
         except _command.need("safetensors").SafetensorError as error:
             raise UsageError(f"cannot write {name} ({error}): make room on the disk") from None
+        os.chmod(out / name, out.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
     if len(files) > 1:
         index = {
             "metadata": {"total_size": progress.total * dtype.itemsize},

@@ -50,7 +50,10 @@ def import_model(source: str, out: str | Path) -> None:
 
         folder = _command.fetch(source, ["model*.safetensors*", *_tokenizer.FILES])
         tokenizer = _import_tokenizer(folder, source, config)
-        imported = {"config": {key: config[key] for key in config if key not in _STALE}}
+        imported = {
+            "config": {key: config[key] for key in config if key not in _STALE},
+            "end_of_text": tokenizer.about.get("end_of_text"),
+        }
         if (folder / "generation_config.json").exists():  # here too, as there may be no tokenizer
             imported["generation_config"] = _read_json(folder / "generation_config.json")
         info = write_shape(shape) | {
@@ -77,13 +80,13 @@ def export_model(
         checkpoint.verify(path)
 
         tokenizer = _tokenizer.of_checkpoint(path)
-        config["eos_token_id"] = _ends.declare(config.get("eos_token_id"), tokenizer)
-        config["dtype"] = dtype
+        ends = _ends.Ends(tokenizer, imported)
+        config |= {"eos_token_id": ends.for_config(), "dtype": dtype}
         if tokenizer.about["kind"] in ("bytes", "characters"):  # so that it can be imported again
             config["nanoshard_tokenizer"] = tokenizer.about
-        files = _ends.tokenizer_files(tokenizer)
+        files = ends.tokenizer_files()
         files["config.json"] = json.dumps(config, indent=2).encode()
-        generation = _ends.generation_config(tokenizer, imported)
+        generation = ends.generation_config()
         if generation != _tokenizer.settings(tokenizer, "generation_config.json"):
             files["generation_config.json"] = json.dumps(generation, indent=2).encode()
         for name, content in files.items():

@@ -132,7 +132,7 @@ def _sample(argv: Sequence[str]) -> None:
         seed=args.seed,
         vocab_size=codec.size,
     )
-    ends = _ends.all_ends(tokenizer, _loading.imported(manifest))
+    ends = _ends.Ends(tokenizer, _loading.imported(manifest)).all()
     tokens = itertools.takewhile(lambda token: token not in ends, tokens)
     pieces = codec.decode(prompt, itertools.islice(tokens, args.max_tokens))
     for text in itertools.chain(["" if args.chat else args.prompt], pieces, ["\n"]):
