@@ -4,6 +4,7 @@ import json
 import math
 import pstats
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -264,3 +265,25 @@ def test_cprofile_gets_to_write_its_file(tmp_path, out):
     command = ["-m", "cProfile", "-o", tmp_path / "profile", ROOT / "train.py", "--out-dir", out]
     subprocess.run(words([sys.executable], command, TINY), env=ENV, check=True, timeout=PATIENCE)
     assert "loop" in {name for _, _, name in pstats.Stats(str(tmp_path / "profile")).stats}
+
+
+SECTIONS = [
+    text for text in (ROOT / "docs/tour.md").read_text().split("\n## ") if "Break it" in text
+]
+
+
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda text: text.split(".")[0])
+def test_verify_catches_each_break_that_the_tour_offers(tmp_path, section):
+    pattern = r"Break it\.\*\* In (\S+), change\s`(.+?)`\sto\s`(.+?)`"
+    name, old, new = re.search(pattern, section).groups()
+    ranks, flags = re.search(r"(?:node (\d) )?-m tools\.verify(.*)", section).groups("0")
+    if name.startswith("support/"):
+        shutil.copytree(ROOT / "support", tmp_path / "support")
+    source = (ROOT / name).read_text()
+    assert old in source
+    (tmp_path / name).write_text(source.replace(old, new, 1))
+    if "out-mesh" in flags:
+        flags = flags.replace("out-mesh", str(calm(4, "--tp 2 --pp 2")))
+    size = "--n-layer 4 --vocab-size 256 --global-batch-size 16"
+    job = verify(int(ranks), size, flags, source=tmp_path).wait()
+    assert job.code == 1 and re.search("is wrong at step|deadlock", job.error), job.output

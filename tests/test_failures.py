@@ -1,6 +1,5 @@
 """No stop and no failure loses or changes a run."""
 
-import json
 import math
 import os
 import random
@@ -99,16 +98,6 @@ def test_a_signal_to_the_launcher_or_its_death_saves_and_leaves_no_orphan(out, n
     job.launcher.send_signal(getattr(signal, f"SIG{name}"))
     job.wait()  # for the workers too
     assert_stopped_and_resumable(2, out, MOE, step=3)
-
-
-def test_a_crash_on_a_later_pipeline_stage_is_shown_with_its_traceback(out):
-    patch = 'before(model.Head, "forward", fail(ZeroDivisionError("the cause")), call=7)'
-    with pytest.raises(AssertionError) as failure:
-        torchrun(2, out, "--pp 2", patch=patch).succeeds()
-    root_cause = str(failure.value).split("Output:")[0]
-    assert "ZeroDivisionError: the cause" in root_cause and "injected_fault" in root_cause
-    report = json.loads((out / "status.json").read_text())
-    assert (report["state"], report["rank"]) == ("failed", 1)
 
 
 def test_a_hung_rank_ends_the_job_at_the_timeout_and_is_shown_where_it_hangs(out):

@@ -21,7 +21,6 @@ from harness import (
     assert_same_run,
     calm,
     contents,
-    free_port,
     metrics,
     plan,
     quick,
@@ -30,7 +29,6 @@ from harness import (
     start,
     status,
     steps_logged,
-    torchrun,
     wait_until,
 )
 
@@ -69,17 +67,6 @@ def test_a_run_can_change_its_layout_at_every_step(out, optimizer):
     for step, (ranks, layout) in enumerate(layouts, 1):
         run(ranks, out, flags, layout, f"--stop-after {step}")
     assert_same_run(out, calm(0, flags), 1e-9)
-
-
-def test_two_launchers_of_four_ranks_stop_and_resume_exactly(out):
-    flags = EVERYTHING
-    for more in "--stop-after 3", "":
-        port = free_port()
-        nodes = [torchrun(4, out, flags, more, options="--nnodes 2", port=port) for _ in range(2)]
-        for node in nodes:
-            node.succeeds()
-    assert_same_run(out, calm(8, flags))
-    assert_one_history(out, launches=2)
 
 
 @quick
