@@ -375,11 +375,11 @@ class Layer(nn.Module):
     def __call__(self, x: Tensor | None, batch: Batch) -> tuple[Any, Any]:
         """What `forward` returns, and beside it the loss that arose on the way, or None. A
         pipeline runs each layer's backward pass on its own, so it needs each layer's own loss."""
-        batch.entries = []
         with self.setup.autocast():
             y = super().__call__(x, batch)
         batch.reports[self] = [(name, value.detach()) for name, value, _ in batch.entries]
         losses = [weight * value for _, value, weight in batch.entries if weight is not None]
+        batch.entries = []  # or their graph would keep this layer's input until the step ends
         return y, sum(losses) if losses else None
 
 
