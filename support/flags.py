@@ -127,6 +127,10 @@ def dashed(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def underscores_to_dashes(argv: Sequence[str]) -> list[str]:
+    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
+
+
 def _kind(name: str) -> tuple[Any, tuple[str, ...] | None]:
     """A flag's type, and its choices if it has any."""
     hint = FIELDS[name].type
@@ -159,8 +163,7 @@ def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
         text += "" if field.default is None else f" (default: {field.default})"
         group.add_argument(dashed(name), help=text, default=argparse.SUPPRESS, **how)
 
-    argv = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
-    namespace, unknown = parser.parse_known_args(argv)
+    namespace, unknown = parser.parse_known_args(underscores_to_dashes(argv))
     if unknown:
         raise UsageError(_explain_unknown(unknown[0].split("=")[0]))
     given = vars(namespace)

@@ -100,10 +100,21 @@ def start_mesh(cfg: Config) -> parallel.Mesh:
         backend, timeout = "nccl", timeout + timedelta(seconds=60)
         # Without this, NCCL may run two groups' collectives in another order than we issue them.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    mesh = parallel.build_mesh(
-        *((dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)),
+    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    mesh = lay_out(cfg, rank, world, device, lambda ranks: dist.new_group(ranks, timeout, backend))
+    if uses_nccl(cfg):
+        open_communicators(mesh, ring=(cfg.virtual_stages or 1) > 1)
+    return mesh
+
+
+def lay_out(
+    cfg: Config, rank: int, world: int, device: torch.device, new_group: Callable
+) -> parallel.Mesh:
+    return parallel.build_mesh(
+        rank,
+        world,
         device,
-        lambda ranks: dist.new_group(ranks, timeout, backend),
+        new_group,
         tp=cfg.tp,
         cp=cfg.cp,
         pp=cfg.pp,
@@ -112,9 +123,6 @@ def start_mesh(cfg: Config) -> parallel.Mesh:
         optimizer_instances=cfg.optimizer_instances,
         shard_weights=cfg.shard_weights,
     )
-    if uses_nccl(cfg):
-        open_communicators(mesh, ring=(cfg.virtual_stages or 1) > 1)
-    return mesh
 
 
 def _check_ranks_chose_alike(cfg: Config) -> None:

@@ -55,24 +55,24 @@ def _sample(shape: ModelConfig) -> list[Counter[_Kind]]:
     return counts
 
 
-def _layers_of(cfg: Config, stage: int) -> list[int]:
-    chunks = parallel.split_layers(cfg.n_layer, cfg.pp * (cfg.virtual_stages or 1))
-    return [layer for chunk in chunks[stage :: cfg.pp] for layer in chunk]
-
-
-def _parameters(cfg: Config, shape: ModelConfig, stage: int) -> Counter[_Kind]:
-    """Of a whole pipeline stage."""
+@functools.lru_cache(maxsize=4096)
+def stage_contents(
+    shape: ModelConfig, pp: int, virtual: int, stage: int
+) -> tuple[int, Counter[_Kind]]:
+    """The layers and the parameters of a whole pipeline stage."""
+    chunks = parallel.split_layers(shape.n_layer, pp * virtual)[stage::pp]
+    layers = [layer for chunk in chunks for layer in chunk]
     total: Counter[_Kind] = Counter()
-    for layer in _layers_of(cfg, stage):
+    for layer in layers:
         experts = shape.n_expert if layer in shape.expert_layers else 0
         one_layer = dataclasses.replace(shape, n_layer=1, moe_every=1, n_expert=experts)
         embedding, *blocks, head = _sample(one_layer)
         total = sum(blocks, total)
     if stage == 0:
         total += embedding
-    if stage == cfg.pp - 1 and not (stage == 0 and shape.tie_embeddings):
+    if stage == pp - 1 and not (stage == 0 and shape.tie_embeddings):
         total += head
-    return total
+    return len(layers), total
 
 
 def _widths(cfg: Config) -> tuple[int, int]:
@@ -84,7 +84,8 @@ def _widths(cfg: Config) -> tuple[int, int]:
 def least_need(cfg: Config, shape: ModelConfig, world: int, stage: int) -> Need:
     (master, product), ranks = _widths(cfg), world // cfg.pp
     state = snapshot = 0.0
-    for kind, count in _parameters(cfg, shape, stage).items():
+    n_layers, parameters = stage_contents(shape, cfg.pp, cfg.virtual_stages or 1, stage)
+    for kind, count in parameters.items():
         split = cfg.ep * cfg.etp if kind.of_expert else cfg.tp
         share = count / ranks * math.gcd(cfg.optimizer_instances, ranks // split)
         moments = 1 if kind.by_muon and cfg.optimizer == "muon" else 2
@@ -102,7 +103,7 @@ def least_need(cfg: Config, shape: ModelConfig, world: int, stage: int) -> Need:
     # The backward pass needs each layer's input, and the two halves of its SwiGLU.
     per_token = shape.n_embd * master + (0 if cfg.recompute else 2 * shape.ffn_hidden * product)
     tokens = (cfg.micro_batch_size or 1) * cfg.seq_len / (cfg.tp * cfg.cp)
-    activations = tokens * per_token * len(_layers_of(cfg, stage)) if cfg.steps else 0
+    activations = tokens * per_token * n_layers if cfg.steps else 0
     sequences = cfg.global_batch_size * cfg.tp * cfg.cp / ranks if cfg.steps else 0
     return Need(state, activations, 16 * sequences * cfg.seq_len, snapshot)
 
@@ -115,26 +116,32 @@ def likely_peak(cfg: Config, shape: ModelConfig, world: int) -> float:
     master, product = _widths(cfg)
     width, attention = shape.n_embd, (shape.n_head + shape.n_kv_head) * shape.head_dim
     # Bytes for each of a rank's T/cp positions, in one block.
-    block = (3 * width * master + 2 * attention * product) / cfg.tp + 2 * width * product
+    block = (2 * width * master + 2 * attention * product) / cfg.tp + 2 * width * product
     block += attention * master / cfg.tp if shape.qk_norm else 0
     block += 2 * shape.n_kv_head * shape.head_dim * product * (cfg.cp - 1) / cfg.tp
     block += 4 * shape.ffn_hidden * product / cfg.tp * (shape.moe_top_k if shape.n_expert else 1)
-    block += 2 * width * product * shape.moe_top_k * cfg.etp / cfg.tp if shape.n_expert else 0
+    block += 4 * width * product * shape.moe_top_k * cfg.etp / cfg.tp if shape.n_expert else 0
     rows = shape.vocab_size / cfg.tp
-    head = rows * product + min(rows, 8192) * 3 * master
+    head = 2 * rows + 2 * min(rows, 8192) * master + 3 * width * master
+    table = rows * width * (2 * master + product if cfg.shard_weights else master)  # its gradient
 
     micro, virtual = cfg.micro_batch_size or 1, cfg.virtual_stages or 1
     n_micro = cfg.global_batch_size * cfg.tp * cfg.cp * cfg.pp // (world * micro)
-    peaks = []
+    tokens, peaks = micro * cfg.seq_len / cfg.cp, []
     for stage in range(cfg.pp):
-        alive = {"gpipe": n_micro, "zero-bubble": cfg.pp + 1}.get(cfg.schedule, cfg.pp - stage)
-        alive = min(n_micro, alive if virtual == 1 else cfg.pp)
-        blocks = alive * len(_layers_of(cfg, stage))
-        per_token = blocks * width * master / cfg.tp + block if cfg.recompute else blocks * block
-        per_token += head * (alive if cfg.schedule == "gpipe" else 1) if stage == cfg.pp - 1 else 0
-        state = least_need(cfg, shape, world, stage).state
-        table = rows * width * (3 * master if cfg.shard_weights else master)  # whole, for a while
-        peaks.append(state + table + (per_token + block) * micro * cfg.seq_len / cfg.cp)
+        ahead = (cfg.pp - stage + (virtual - 1) * cfg.pp) / virtual
+        alive = n_micro if cfg.schedule == "gpipe" else min(n_micro, ahead)
+        n_layers, _ = stage_contents(shape, cfg.pp, virtual, stage)
+        kept = alive * n_layers * (width * master / cfg.tp if cfg.recompute else block)
+        in_backward = block * (1.5 if cfg.recompute else 0.5)
+        if cfg.schedule == "zero-bubble":  # the products' inputs and gradients wait for their W
+            kept += 0.8 * block * n_layers * min(n_micro - 1, stage)
+            in_backward += 0.8 * block * n_layers if cfg.recompute else 0
+        moments = [in_backward * tokens]
+        if stage == cfg.pp - 1:
+            kept += 2 * rows * (alive - 1) if cfg.schedule == "gpipe" and not cfg.recompute else 0
+            moments.append(head * tokens + table)
+        peaks.append(least_need(cfg, shape, world, stage).state + kept * tokens + max(moments))
     return max(peaks)
 
 
@@ -156,7 +163,7 @@ def default_micro_batch(cfg: Config, shape: ModelConfig, world: int, card: float
 # --- What there is -------------------------------------------------------------------------------
 
 
-def _machine_limits() -> Iterator[tuple[float, str]]:
+def machine_limits() -> Iterator[tuple[float, str]]:
     """What Linux gives all the ranks here together. Other systems swap without a fixed end."""
     with contextlib.suppress(OSError):
         lines = map(str.split, (_PROC / "meminfo").read_text().splitlines())
@@ -189,7 +196,7 @@ def check_memory(cfg: Config, shape: ModelConfig, world: int, card: float | None
             _refuse(cfg, world, max(here, key=sum), who, limit, f"ulimit {option} allows")
     who = f"the {len(here)} ranks here need" if len(here) > 1 else "the run needs"
     together = Need(*map(sum, zip(*here, strict=True)))
-    for there_is, source in sorted(_machine_limits())[:1]:
+    for there_is, source in sorted(machine_limits())[:1]:
         _refuse(cfg, world, together, who, there_is, source)
 
 

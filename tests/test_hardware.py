@@ -52,7 +52,7 @@ def gpus(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gigabytes))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
         monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
-        monkeypatch.setattr(memory, "_machine_limits", list)
+        monkeypatch.setattr(memory, "machine_limits", list)
 
     return install
 
@@ -271,8 +271,8 @@ def sbatch(folder, torchrun, flags="", **env):
     try:
         yield job
     finally:
-        subprocess.run([folder / "scancel", "--signal=KILL"])
-        job.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)  # ranks stop when their launcher is gone
         job.wait()
 
 

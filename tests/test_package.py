@@ -59,7 +59,7 @@ def test_a_wheel_trains_from_any_folder(tmp_path):
         env=env,
     ).succeeds()
     assert_same_run(tmp_path / "out", calm(2, MOE))
-    assert len(list(prefix.glob("bin/nanoshard*"))) == 7
+    assert len(list(prefix.glob("bin/nanoshard*"))) == 8
     assert (prefix / "tools" / "_trace.html").exists()
 
 

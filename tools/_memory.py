@@ -100,11 +100,11 @@ def _all_tensors() -> list[Tensor]:
 
 @contextlib.contextmanager
 def counting(
-    device: torch.device | str, existing: bool | Iterable[Tensor] = False
+    device: torch.device | str, existing: bool | Iterable[Tensor] = False, kind: type = Memory
 ) -> Iterator[Memory]:
     """Count what is made on this kind of device from now on, and the `existing` tensors: those
     given, or with True all of the process's. Afterwards the numbers stay as they were."""
-    memory, real_resize = Memory(device), UntypedStorage.resize_
+    memory, real_resize = kind(device), UntypedStorage.resize_
     if existing is True:
         memory.add(_all_tensors())
     elif existing is not False:

@@ -1,0 +1,190 @@
+"""What a layout costs, and the search for good ones.
+
+There are thousands of layouts, and a rehearsal takes seconds. So formulas put them in order, and
+rehearsals go down that list. Every number that is shown comes from a rehearsal.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from model import ModelConfig
+from support.cards import Card, room_for_tensors
+from support.errors import UsageError
+from support.flags import Config
+from support.layout import can_be_built, divisors
+from support.memory import default_micro_batch, least_need, likely_peak
+from support.plan import settle
+from tools import _floor
+from tools._rehearsal import Rank, bytes_by_axis, micro_batches, rehearse
+
+_GRID = "tp", "cp", "pp", "ep", "etp"
+_WAY = "schedule", "virtual_stages", "shard_weights", "optimizer_instances", "recompute"
+CHOICES = *_GRID, *_WAY, "micro_batch_size"
+MOST_RANKS = 2**14
+_MOST_PASSES = 2**18  # micro-batches x chunks, in a step
+_WANTED, _TRIES = 3, 8  # layouts that fit, and rehearsals to find them
+_DOUBT = 1.1  # a layout is tried if the formula has it over the memory by no more than this
+
+
+class Job(NamedTuple):
+    cfg: Config  # with what the user left open still open
+    given: dict[str, Any]
+    inherited: ModelConfig | None
+    world: int
+    card: Card
+
+    def room(self, cfg: Config, shape: ModelConfig) -> float:
+        """For a rank's tensors. On a CPU, the copy that a save writes from is among them."""
+        memory = self.card.gigabytes * 1e9
+        if cfg.device == "cuda":
+            return room_for_tensors(memory)
+        return 0.9 * memory - least_need(cfg, shape, self.world, 0).snapshot
+
+    def settle(self, **choices: Any) -> tuple[Config, ModelConfig]:
+        card = self.card.gigabytes * 1e9 if self.cfg.device == "cuda" else None
+        return settle(dataclasses.replace(self.cfg, **choices), self.inherited, self.world, card)
+
+
+class Layout(NamedTuple):
+    cfg: Config
+    shape: ModelConfig
+    world: int
+    ranks: list[Rank]
+    room: float
+    traffic: dict[str, int]
+    idle: float
+    floor: float  # seconds
+    talking: float  # seconds on the busiest rank's links, hidden or not
+
+    @property
+    def peak(self) -> int:
+        return max(rank.peak for rank in self.ranks)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.room
+
+
+def _has_too_many_passes(cfg: Config, world: int) -> bool:
+    return micro_batches(cfg, world) * cfg.pp * (cfg.virtual_stages or 1) > _MOST_PASSES
+
+
+def count(job: Job, cfg: Config, shape: ModelConfig) -> Layout:
+    if _has_too_many_passes(cfg, job.world):
+        raise UsageError(
+            f"{micro_batches(cfg, job.world):,} micro-batches in a step are too many to plan: "
+            "lower --global-batch-size, or raise --micro-batch-size"
+        )
+    ranks, idle = list(rehearse(cfg, shape, job.world)), _floor.idle_share(cfg, job.world)
+    loads = [_floor.counted_load(cfg, job.card, rank) for rank in ranks]
+    traffic, seconds = bytes_by_axis(cfg, job.world, ranks), _seconds(job, cfg, loads, idle)
+    return Layout(cfg, shape, job.world, ranks, job.room(cfg, shape), traffic, idle, *seconds)
+
+
+def _seconds(job: Job, cfg: Config, loads: list[_floor.Load], idle: float) -> tuple[float, float]:
+    """The floor, and to break its ties the time on the links."""
+    talking = max(sum(load.talking.values()) for load in loads)
+    return round(_floor.floor(cfg, job.world, loads, idle), 9), talking
+
+
+def _grids(job: Job) -> Iterator[dict[str, Any]]:
+    """The ways to lay out the ranks."""
+
+    def sizes(name: str, ranks: int, wanted: bool = True) -> list[int]:
+        if name in job.given or not wanted:
+            return [getattr(job.cfg, name)]
+        return divisors(ranks) if ranks else []
+
+    experts, world = bool(job.cfg.n_expert), job.world
+    for pp in sizes("pp", world):
+        for tp in sizes("tp", world // pp):
+            for cp in sizes("cp", world // pp // tp):
+                for ep in sizes("ep", world // pp, experts):
+                    for etp in sizes("etp", min(world // pp // ep, job.card.per_node), experts):
+                        yield {"tp": tp, "cp": cp, "pp": pp, "ep": ep, "etp": etp}
+
+
+def _ways(job: Job, cfg: Config) -> Iterator[dict[str, Any]]:
+    """The ways to run on one grid. GPipe is left out, as it is 1F1B with more memory."""
+    schedules = [("1f1b", 1)]
+    if cfg.pp > 1 or "virtual_stages" in job.given:
+        schedules += [("zero-bubble", 1), ("interleaved", 2), ("interleaved", 4)]
+    replicas = job.world // (cfg.tp * cfg.pp)
+    # Hybrid sharding pays when the ranks that share weights fill one node, or a few.
+    nodes = (cfg.tp * replicas // (job.card.per_node * n) for n in (1, 4, 16))
+    shardings = [(False, 1), *((True, n) for n in dict.fromkeys([1, *nodes]) if 0 < n < replicas)]
+    seen = []
+    for schedule, sharding, recompute in itertools.product(schedules, shardings, (False, True)):
+        values = zip(_WAY, (*schedule, *sharding, recompute), strict=True)
+        way = {name: job.given.get(name, value) for name, value in values}
+        if way not in seen:
+            seen.append(way)
+            yield way
+
+
+def _candidates(job: Job) -> Iterator[tuple[Config, ModelConfig]]:
+    """All that can be built, with each micro-batch size up to the default for a roomy card."""
+    for grid in _grids(job):
+        on_grid = dataclasses.replace(job.cfg, **grid)
+        for way in _ways(job, on_grid):
+            if not can_be_built(dataclasses.replace(on_grid, **way), job.world):
+                continue
+            cfg, shape = job.settle(**grid, **way, micro_batch_size=job.cfg.micro_batch_size or 1)
+            sizes = [job.cfg.micro_batch_size]
+            if not job.cfg.micro_batch_size:
+                sizes = [*divisors(default_micro_batch(cfg, shape, job.world, None))]
+            for size in sizes:
+                cfg = dataclasses.replace(cfg, micro_batch_size=size)
+                if not _has_too_many_passes(cfg, job.world):
+                    yield cfg, shape
+
+
+def _guessed_rank(job: Job, cfg: Config, shape: ModelConfig) -> tuple:
+    stages = [0, cfg.pp // 2, cfg.pp - 1]
+    loads = {s: _floor.guessed_load(cfg, shape, job.world, job.card, s) for s in set(stages)}
+    every = [loads.get(stage, loads[stages[1]]) for stage in range(cfg.pp)]
+    seconds = _seconds(job, cfg, every, _floor.guessed_idle_share(cfg, job.world))
+    return *seconds, -(cfg.micro_batch_size or 1)
+
+
+def search(job: Job, wanted: int = _WANTED) -> list[Layout]:
+    """The layouts that were rehearsed, the best first. Those that fit each have another grid."""
+    queue = sorted(_candidates(job), key=lambda pair: _guessed_rank(job, *pair))
+    counted: list[Layout] = []
+    error = 1 / _DOUBT  # the most by which a layout that did not fit has exceeded the formula
+
+    def grid(cfg: Config) -> list[int]:
+        return [getattr(cfg, name) for name in _GRID]
+
+    for cfg, shape in queue:
+        fitting = [layout.cfg for layout in counted if layout.fits]
+        if len(fitting) == wanted or len(counted) == _TRIES:
+            break
+        if grid(cfg) in map(grid, fitting):
+            continue
+        guess = likely_peak(cfg, shape, job.world)
+        if guess * error <= job.room(cfg, shape):
+            counted.append(count(job, cfg, shape))
+            if not counted[-1].fits:
+                error = max(error, counted[-1].peak / guess)
+    if queue and not any(layout.fits for layout in counted):
+        smallest = min(queue, key=lambda pair: likely_peak(pair[0], pair[1], job.world))
+        if smallest[0] not in (layout.cfg for layout in counted):
+            counted.append(count(job, *smallest))
+    fit = sorted((one for one in counted if one.fits), key=lambda one: (one.floor, one.talking))
+    return fit or sorted(counted, key=lambda layout: layout.peak)[:1]
+
+
+def on_more_ranks(job: Job) -> Layout | None:
+    """The best on the fewest ranks that have room, doubling from the next power of two."""
+    for power in range(job.world.bit_length(), MOST_RANKS.bit_length()):
+        larger = job._replace(world=2**power)
+        has_hope = any(
+            likely_peak(cfg, shape, larger.world) <= _DOUBT * larger.room(cfg, shape)
+            for cfg, shape in _candidates(larger)
+        )
+        if has_hope and (best := search(larger, wanted=1)[0]).fits:
+            return best
+    return None
