@@ -186,7 +186,8 @@ TOOL_FLAGS = {  # with their defaults; positional arguments are in their order
     "hf import": {"source": None, "out": None},
     "hf export": {"source": None, "out": None, "--dtype": "float32", "--shard-mb": 5000},
     "prepare": {
-        **{"inputs": None, "--tokenizer": None, "--out": None, "--text-key": "text"},
+        **{"inputs": None, "--tokenizer": None, "--out": None},
+        "--text-key": None,  # still "text" in any record that has it, as test_prepare.py holds
         **{"--end-of-text": None, "--val-tokens": None, "--shard-tokens": 10**8},
     },
     "sample": {
