@@ -292,7 +292,8 @@ def _prune(out_dir: Path, keep_last: int) -> None:
     for path in _by_age(out_dir)[keep_last:]:
         doomed = path.with_name(f".tmp_old_{path.name}")
         if not any(path.glob("keep*")):
-            with contextlib.suppress(BlockingIOError), open(path / "manifest.json", "ab") as file:
+            held = contextlib.suppress(BlockingIOError, PermissionError)
+            with held, open(path / "manifest.json", "ab") as file:
                 _flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 os.rename(path, doomed)  # first, so that a half-deleted one has no valid name
             shutil.rmtree(doomed, ignore_errors=True)

@@ -100,6 +100,7 @@ class Run:
         until every check has passed."""
         self.trainer, cfg, saver, console = trainer, self.cfg, self.saver, self._console
         self._watchdog.step = lambda: trainer.state.step
+        self._watchdog.heartbeats = lambda: trainer.tally.rounds
         resumed, continued = self._restore()
         step = trainer.state.step
         stored = [shard.stored()[0] for shard in parallel.shards_of(trainer.model)]
@@ -228,7 +229,6 @@ class Run:
 
     def log(self, metrics: dict[str, Any]) -> None:
         """Record a step. A `val_loss` of None is an evaluation that was cut short."""
-        self._watchdog.beat()
         if metrics.get("val_loss") is None:
             metrics.pop("val_loss", None)
         self._evaluation_owed = self.evaluation_is_due() and "val_loss" not in metrics

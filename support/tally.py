@@ -22,6 +22,7 @@ class Tally:
     def __init__(self, mesh: parallel.Mesh, dtype: torch.dtype) -> None:
         self._mesh, self._dtype = mesh, dtype
         self._sizes: dict[str, int] = {}
+        self.rounds = 0  # how often all ranks have been here
 
     def metrics(
         self, batches: Sequence[Batch], squared_norm: Tensor | None = None
@@ -32,6 +33,7 @@ class Tally:
         if squared_norm is not None:
             parts.append((_SQUARED_NORM, squared_norm))
         sums = self.sum(parts)
+        self.rounds += 1
 
         metrics = {"loss": sums.pop("loss")[0]}
         if squared_norm is not None:

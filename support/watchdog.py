@@ -33,13 +33,15 @@ class Watchdog:
         self.timeout = float("inf")  # --timeout
         self.enforce_timeout = False  # NCCL's own ends in an abort from C++, with no report
         self.step: Callable[[], int] = lambda: 0
+        self.heartbeats: Callable[[], int] = lambda: 0  # grows whenever all ranks have met
         self.joining_since: float | None = None
         self.saving = False  # the last save has begun, and Ctrl-C is not to cut it short
         self.failing = False  # the training thread is reporting an error of its own
 
         self._under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
         self._beat = self._looked = self._moved = time.monotonic()
-        self._place: tuple[FrameType, int] | None = None
+        self._n_beats = 0
+        self._place: tuple[int, ...] = ()
         self._signalled = False
         self._first_ctrl_c: float | None = None
         # Python's handlers wait for the training thread. A byte comes through this pipe at once.
@@ -48,10 +50,6 @@ class Watchdog:
         signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def beat(self) -> None:
-        """A step is done, so all ranks are alive."""
-        self._beat = time.monotonic()
-
     def _watch(self) -> None:
         while not self.failing:
             if select.select([self._signals], [], [], _TICK)[0]:
@@ -59,6 +57,8 @@ class Watchdog:
                 if signal.SIGINT in os.read(self._signals, 4096):
                     self._answer_ctrl_c()
             if self._under_torchrun:
+                if self._n_beats != self.heartbeats():
+                    self._n_beats, self._beat = self.heartbeats(), time.monotonic()
                 self._check_launcher()
                 self._check_peers()
                 self._check_progress()
@@ -98,10 +98,13 @@ class Watchdog:
                 self._exit_stuck()
 
     def _check_progress(self) -> None:
+        if not self.enforce_timeout:
+            return
         frame = _training_frame()
-        if self._place != (frame, frame.f_lasti):
-            self._place, self._moved = (frame, frame.f_lasti), time.monotonic()
-        elif self.enforce_timeout and time.monotonic() > self._moved + self.timeout:
+        place = self._n_beats, id(frame), frame.f_lasti  # the frame itself would keep its tensors
+        if place != self._place:
+            self._place, self._moved = place, time.monotonic()
+        elif time.monotonic() > self._moved + self.timeout:
             rank = int(os.environ.get("RANK", 0))
             error = f"TimeoutError: no progress for --timeout {self.timeout:g} seconds"
             self._status.report("failed", self.step(), rank=rank, error=error)
