@@ -225,7 +225,8 @@ def open_data(cfg: Config, inherited: Tokenizer | None) -> Data:
         train, val = split(sources, stop=stop), split(sources, start=cut)
     for name, tokens in ("training", train), ("validation", val):
         if not tokens.n_windows(cfg.seq_len):
-            shorter = f", or --seq-len {tokens.length - 1}" if tokens.length > 1 else ""
+            longest, pieces = min(train.length, val.length) - 1, cfg.tp * cfg.cp * min(cfg.cp, 2)
+            shorter = f", or --seq-len {longest - longest % pieces}" if longest >= pieces else ""
             raise UsageError(
                 f"the {name} split has {tokens.length} tokens, and one window needs "
                 f"{cfg.seq_len + 1}: use more data{shorter}"

@@ -104,6 +104,12 @@ def test_no_remedy_changes_what_a_checkpoint_fixes(source):
     assert plan(left).shape == plan(TINY).shape
 
 
+@quick
+def test_a_sequence_longer_than_the_data_is_cut_to_a_length_that_the_layout_can_split():
+    flags = f"{TINY} --cp 3 --tp 2 --seq-len 100000"
+    plan(flags, refusal(flags, world=6).split(", or ")[1], world=6)
+
+
 def test_a_remedy_keeps_the_run_that_is_in_the_folder():
     assert follow(TINY, ["--out-dir", calm(0)], "--pp 8", world=8) == ["--pp 4"]
 

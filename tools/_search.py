@@ -24,8 +24,8 @@ _WAY = "schedule", "virtual_stages", "shard_weights", "optimizer_instances", "re
 CHOICES = *_GRID, *_WAY, "micro_batch_size"
 MOST_RANKS = 2**14
 _MOST_PASSES = 2**18  # micro-batches x chunks, in a step
-_WANTED, _TRIES = 3, 8  # layouts that fit, and rehearsals to find them
-_DOUBT = 1.1  # a layout is tried if the formula has it over the memory by no more than this
+_WANTED, _MISSES = 3, 8  # a search ends after so many layouts that fit, or that do not
+_DOUBT = 1.02  # a layout is tried if the formula has it over the memory by no more than this
 
 
 class Job(NamedTuple):
@@ -77,7 +77,11 @@ def count(job: Job, cfg: Config, shape: ModelConfig) -> Layout:
             f"{micro_batches(cfg, job.world):,} micro-batches in a step are too many to plan: "
             "lower --global-batch-size, or raise --micro-batch-size"
         )
-    ranks, idle = list(rehearse(cfg, shape, job.world)), _floor.idle_share(cfg, job.world)
+    return _add_up(job, cfg, shape, list(rehearse(cfg, shape, job.world)))
+
+
+def _add_up(job: Job, cfg: Config, shape: ModelConfig, ranks: list[Rank]) -> Layout:
+    idle = _floor.idle_share(cfg, job.world)
     loads = [_floor.counted_load(cfg, job.card, rank) for rank in ranks]
     traffic, seconds = bytes_by_axis(cfg, job.world, ranks), _seconds(job, cfg, loads, idle)
     return Layout(cfg, shape, job.world, ranks, job.room(cfg, shape), traffic, idle, *seconds)
@@ -150,31 +154,27 @@ def _guessed_rank(job: Job, cfg: Config, shape: ModelConfig) -> tuple:
 
 
 def search(job: Job, wanted: int = _WANTED) -> list[Layout]:
-    """The layouts that were rehearsed, the best first. Those that fit each have another grid."""
+    """The best layouts that fit, each on another grid; or else the one that comes nearest."""
     queue = sorted(_candidates(job), key=lambda pair: _guessed_rank(job, *pair))
-    counted: list[Layout] = []
-    error = 1 / _DOUBT  # the most by which a layout that did not fit has exceeded the formula
-
-    def grid(cfg: Config) -> list[int]:
-        return [getattr(cfg, name) for name in _GRID]
-
+    found: dict[tuple, Layout] = {}  # by grid
+    error, misses = 1 / _DOUBT, 0  # the most by which a miss has exceeded the formula
     for cfg, shape in queue:
-        fitting = [layout.cfg for layout in counted if layout.fits]
-        if len(fitting) == wanted or len(counted) == _TRIES:
+        if len(found) == wanted or misses == _MISSES:
             break
-        if grid(cfg) in map(grid, fitting):
+        grid, room = tuple(getattr(cfg, name) for name in _GRID), job.room(cfg, shape)
+        guess, ranks = likely_peak(cfg, shape, job.world), []
+        if grid in found or guess * error > room:
             continue
-        guess = likely_peak(cfg, shape, job.world)
-        if guess * error <= job.room(cfg, shape):
-            counted.append(count(job, cfg, shape))
-            if not counted[-1].fits:
-                error = max(error, counted[-1].peak / guess)
-    if queue and not any(layout.fits for layout in counted):
-        smallest = min(queue, key=lambda pair: likely_peak(pair[0], pair[1], job.world))
-        if smallest[0] not in (layout.cfg for layout in counted):
-            counted.append(count(job, *smallest))
-    fit = sorted((one for one in counted if one.fits), key=lambda one: (one.floor, one.talking))
-    return fit or sorted(counted, key=lambda layout: layout.peak)[:1]
+        for rank in rehearse(cfg, shape, job.world):
+            if rank.peak > room:
+                error, misses = max(error, rank.peak / guess), misses + 1
+                break
+            ranks.append(rank)
+        else:
+            found[grid] = _add_up(job, cfg, shape, ranks)
+    if queue and not found:
+        return [count(job, *min(queue, key=lambda pair: likely_peak(pair[0], pair[1], job.world)))]
+    return sorted(found.values(), key=lambda layout: (layout.floor, layout.talking))
 
 
 def on_more_ranks(job: Job) -> Layout | None:

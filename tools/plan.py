@@ -9,6 +9,7 @@ stays right when the model is edited.
 
 import argparse
 import dataclasses
+import gc
 import json
 import math
 import os
@@ -198,6 +199,7 @@ def _command_line(job: Job, layout: Layout, flags: list[str]) -> str:
 
 def _plan() -> None:
     args, flags = _parse(sys.argv[1:])
+    gc.freeze()  # or each of many collections would walk through all of torch
     job = _describe_job(args, flags)
     layouts = _layouts(job, args.search)
     best = layouts[0]
