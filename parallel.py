@@ -419,7 +419,9 @@ class DataParallel:
         """This rank's part of the squared gradient norm. The shares of one optimizer copy cover
         the model exactly once, whatever is split, tied or replicated."""
         mine = [b.my_grads for b in self.buckets if b.replicas.copies.rank == 0]
-        return sum((torch.dot(grads, grads) for grads in mine), self.buckets[0].grads.new_zeros(()))
+        # In pieces, to bound the memory. `torch.dot` needs none, but in float32 is off by 0.1%.
+        squares = [piece.square().sum() for grads in mine for piece in grads.split(1 << 22)]
+        return sum(squares, self.buckets[0].grads.new_zeros(()))
 
 
 # --- 4. Sharded weights --------------------------------------------------------------------------

@@ -13,11 +13,12 @@ import numpy as np
 
 from model import hash32
 from support.errors import UsageError
-from support.files import Splits, find_splits, is_tokens
+from support.files import Splits, find_all, find_splits, is_tokens
 from support.flags import Config
 from support.formats import USE_PREPARE, Source, in_memory, marked, open_text, open_tokens
 from support.tokenizer import BYTES, GPT2, UNKNOWN, Tokenizer
 
+_NOT_IN_MODEL = "the model has no such token, so take it out"
 MAX_TEXT = 256 << 20  # every rank holds all of the text in memory
 
 
@@ -207,7 +208,7 @@ def open_data(cfg: Config, inherited: Tokenizer | None) -> Data:
     sources = _open_files(cfg, train_files + val_files)
     tokenizer, more_notes = _choose_tokenizer(cfg, sources, inherited)
     if inherited and cfg.vocab_size:  # the model's table is given, and may lack unused tokens
-        vocab_size, remedy = cfg.vocab_size, "the model has no such token, so take it out"
+        vocab_size, remedy = cfg.vocab_size, _NOT_IN_MODEL
     else:
         vocab_size = _choose_vocab_size(cfg, tokenizer, sources[0].path)
         remedy = "repair the file, or raise --vocab-size"
@@ -235,6 +236,20 @@ def open_data(cfg: Config, inherited: Tokenizer | None) -> Data:
     if train.masked:
         train.notes.append("chat data: only the answers are scored")
     return Data(train, val, tokenizer, {"train": train.fingerprint(), "val": val.fingerprint()})
+
+
+def open_whole(
+    cfg: Config, paths: list[Path], inherited: Tokenizer, seq_len: int | None
+) -> tuple[Tokens, int]:
+    """All of some data, for a given model, and the length of its windows: `seq_len`, or else what
+    the data was packed for, or else the run's."""
+    files, notes = find_all(paths, Path(cfg.out_dir))
+    sources = _open_files(cfg, files)
+    notes += _choose_tokenizer(cfg, sources, inherited)[1]
+    seq_len = seq_len or sources[0].seq_len or cfg.seq_len
+    tokens = Tokens(_complete_windows(sources, seq_len), cfg.vocab_size or 0, remedy=_NOT_IN_MODEL)
+    tokens.notes = notes
+    return tokens, seq_len
 
 
 def shuffled(samples: np.ndarray, n_windows: int, seed: int) -> np.ndarray:

@@ -107,7 +107,7 @@ class _Finder:
             self.note("left out", [file for file in files if unfit(file)], why)
         return fit or files
 
-    def _megatron_pair(self, path: Path) -> Path:
+    def megatron_pair(self, path: Path) -> Path:
         """Megatron calls X.bin and X.idx just X, and keeps its cache in a folder of that name."""
         if path.suffix.lower() == ".idx":
             return path.with_suffix(".BIN" if path.suffix.isupper() else ".bin")
@@ -122,7 +122,7 @@ class _Finder:
                 return path
         return Path(f"{path}.bin")
 
-    def _files(self, path: Path) -> list[Path]:
+    def files(self, path: Path) -> list[Path]:
         files = _walk(path)
         if path.resolve() in self._out_dir.parents:  # the run's own files are not data
             files = [file for file in files if self._out_dir not in file.resolve().parents]
@@ -142,10 +142,10 @@ class _Finder:
     def split(self, paths: Sequence[Path]) -> tuple[list[Path], list[Path], list[Path]]:
         """The training, validation and test files, told apart by the words in their names."""
         found: list[tuple[Path, str | None]] = []
-        for path in map(self._megatron_pair, paths):
+        for path in map(self.megatron_pair, paths):
             own_role = _role(path.name) if len(paths) > 1 else None  # one path alone is all data
             by_role: dict[str | None, list[Path]] = {}
-            files = self._files(path)
+            files = self.files(path)
             for file in files:
                 role = _role(self.names[file]) if file != path else None
                 by_role.setdefault(role or own_role, []).append(file)
@@ -156,6 +156,15 @@ class _Finder:
         train = [file for file, role in found if role not in held_out]
         val = [file for file, role in found if role == "val"]
         return train, val, [file for file, role in found if role in held_out - {"val"}]
+
+
+def find_all(paths: Sequence[Path], out_dir: Path) -> tuple[list[Path], list[str]]:
+    """The files that --data would find, with none held out, and the notes on them."""
+    finder = _Finder(out_dir, tokens=True)
+    found = [file for path in paths for file in finder.files(finder.megatron_pair(path))]
+    found = _once(list(dict.fromkeys(found)))
+    finder.note("evaluating", found)
+    return found, finder.notes
 
 
 def find_splits(

@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import model
 import parallel
 import support
 import train
@@ -178,3 +179,12 @@ def test_a_rank_reads_only_its_own_windows_and_does_so_a_step_ahead(monkeypatch)
     wait_until(lambda: len(reads) == 4)
     assert numbers == [[6, 7], [14, 15], [22, 23]]
     assert reads == [(2, True), (2, False), (2, False), (2, False)]
+
+
+@quick
+def test_the_norm_of_a_large_float32_gradient_is_exact_to_rounding():
+    net = model.Transformer(model.ModelConfig(2**19, 1, 2, 2, 16, 8, tie_embeddings=True), 8)
+    data_parallel, exact = parallel.DataParallel(net.layers), 0.0
+    for bucket in data_parallel.buckets:
+        exact += bucket.grads.uniform_().pow_(8).double().square().sum().item()
+    assert data_parallel.squared_norm().item() == pytest.approx(exact, rel=1e-6)

@@ -44,9 +44,10 @@ class Progress:
         self.total, self.done, self._unit = total, 0, unit
         self._shown, self._terminal = time.monotonic(), sys.stderr.isatty()
 
-    def add(self, count: int) -> None:
+    def add(self, count: int, share: float = 0.0) -> None:
+        """Where the total is 0, for not known, `share` says how much of the work is done."""
         self.done += count
-        share = self.done / self.total
+        share = self.done / self.total if self.total else share
         if share == 1 or time.monotonic() > self._shown + (0.1 if self._terminal else 10):
             self._shown, bar = time.monotonic(), ("#" * int(30 * share)).ljust(30, ".")
             end = "\r" if self._terminal and share < 1 else "\n"

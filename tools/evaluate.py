@@ -13,7 +13,7 @@ import torch
 
 import checkpoint
 from model import Transformer
-from support import data, files, resume
+from support import data, resume
 from support.data import Tokens
 from support.errors import UsageError
 from support.flags import Config, Parser
@@ -84,17 +84,11 @@ def _open_data(
         token_dtype=args.token_dtype,
         vocab_size=vocab_size,
         init_from=args.run,
+        out_dir=args.run,
+        seq_len=manifest["config"]["seq_len"],
     )
-    finder = files._Finder(Path(args.run), tokens=True)  # train.py's, but no file is held out
-    found = [file for named in args.data for file in finder._files(finder._megatron_pair(named))]
-    found = files._once(list(dict.fromkeys(found)))
-    sources = data._open_files(cfg, found)
-    _, notes = data._choose_tokenizer(cfg, sources, Tokenizer.load(manifest["tokenizer"], path))
-    seq_len = args.seq_len or sources[0].seq_len or manifest["config"]["seq_len"]
-    remedy = "the model has no such token, so take it out"
-    tokens = Tokens(data._complete_windows(sources, seq_len), vocab_size, remedy=remedy)
-    finder.note("evaluating", found)
-    tokens.notes = finder.notes + notes
+    tokenizer = Tokenizer.load(manifest["tokenizer"], path)
+    tokens, seq_len = data.open_whole(cfg, args.data, tokenizer, args.seq_len)
     if tokens.length < 2:
         raise UsageError(f"{cfg.data} has {tokens.length} token(s), and a loss needs 2: give more")
     return tokens, min(seq_len, tokens.length - 1)

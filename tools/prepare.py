@@ -11,7 +11,6 @@ import json
 import os
 import shutil
 import sys
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, NoReturn
@@ -53,18 +52,13 @@ class _Stream:
 
     def __init__(self, file: IO[bytes], reader: Reader) -> None:
         self._file, self._reader, self.count = file, reader, 0
-        self._shown, self._terminal = time.monotonic(), sys.stderr.isatty()
+        self.progress = _command.Progress(0, "tokens")
 
     def write(self, arrays: Iterable[np.ndarray]) -> None:
         for tokens in arrays:
             self._file.write(tokens.tobytes())
             self.count += len(tokens)
-            if time.monotonic() > self._shown + (0.1 if self._terminal else 10):
-                self.show(self._reader.share, end="\r" if self._terminal else "\n")
-
-    def show(self, share: float, end: str = "\n") -> None:
-        self._shown, bar = time.monotonic(), ("#" * int(30 * share)).ljust(30, ".")
-        print(f"[{bar}] {share:4.0%}  {self.count:,} tokens", end=end, file=sys.stderr)
+            self.progress.add(len(tokens), min(self._reader.share, 0.99))
 
 
 def _carve(stream: Path, shards: dict[str, range], dtype: np.dtype) -> None:
@@ -157,7 +151,7 @@ def _prepare(argv: Sequence[str]) -> None:
             stream.write(encoder.tokenize(itertools.chain([first], documents)))
             cut = stream.count
             stream.write(encoder.tokenize(reader.documents(splits.val)))
-        stream.show(1.0)
+        stream.progress.add(0, share=1.0)
         for line in encoder.report():
             print(line)
 
