@@ -25,7 +25,7 @@ import checkpoint
 import parallel
 import train
 from support import resume
-from tools import _command, _spans, _trace_views
+from tools import _command, _floor, _spans, _trace_views
 from tools._timeline import Rank, Timeline
 
 _WARM_UP, _TIMED = 2, 5  # steps; one more counts the memory
@@ -80,9 +80,7 @@ def _caveats(trainer: train.Trainer, clock: _spans.Clock) -> list[str]:
 def _about(trainer: train.Trainer, argv: Sequence[str], caveats: list[str]) -> dict[str, Any]:
     cfg, mesh = trainer.cfg, trainer.mesh
     n_micro = cfg.global_batch_size // mesh.dp.size // trainer.micro_batch_size
-    schedule = parallel.make_schedule(cfg.schedule, cfg.pp, n_micro, cfg.virtual_stages or 1)
-    ticks = parallel.timeline(schedule).values()
-    idle = 1 - sum(map(len, ticks)) / (cfg.pp * max(when.stop for when in ticks))
+    idle = _floor.idle_share(cfg, mesh.world.size)
 
     title = [f"{axis.name} {axis.size}" for axis in _axes(mesh)] or ["one process"]
     title += [cfg.schedule] if cfg.pp > 1 else []
