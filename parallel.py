@@ -727,18 +727,24 @@ def zigzag(seq_len: int, cp: Group) -> list[range]:
     return [range(piece * n, (piece + 1) * n) for piece in (cp.rank, 2 * cp.size - 1 - cp.rank)]
 
 
+@functools.cache
+def _lower_right_mask(n: int, m: int) -> Tensor:
+    """Not a mask in memory: it tells the GPU's kernels where the diagonal ends."""
+    from torch.nn.attention.bias import causal_lower_right  # a slow import
+
+    return causal_lower_right(n, m)
+
+
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Fused attention of (B, heads, n, head_dim) queries, which are the last n of m positions."""
     n, m, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
     if group > 1 and q.dtype == torch.float32 and not q.is_cpu:  # no fused kernel has groups there
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
     attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=group > 1)
-    if n == m:
-        return attend(q, k, v, is_causal=True)
+    if n in (1, m):  # the last position sees everything
+        return attend(q, k, v, is_causal=n > 1)
     if not q.is_cpu:
-        from torch.nn.attention.bias import causal_lower_right  # a slow import
-
-        return attend(q, k, v, causal_lower_right(n, m))
+        return attend(q, k, v, _lower_right_mask(n, m))
     # The CPU's kernel wants an (n, m) mask. With the queries in reverse, each row is the one above
     # it moved left, so the rows can be overlapping views of one vector.
     mask = F.pad(q.new_zeros(m), (0, n - 1), value=-math.inf).unfold(0, m, 1)

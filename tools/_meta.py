@@ -35,7 +35,7 @@ def as_rank(cfg: Config, rank: int, world: int) -> Iterator[parallel.Mesh]:
         mock.patch.object(Tensor, "tolist", functools.partialmethod(_to_list, Tensor.tolist)),
         mock.patch.object(Tensor, "bincount", _even_counts),
         mock.patch.object(F, "scaled_dot_product_attention", _fused_attention),
-        mock.patch("torch.nn.attention.bias.causal_lower_right", lambda *_: None),  # never built
+        mock.patch("parallel._lower_right_mask", lambda *_: None),  # never built
         mock.patch.object(F, "linear", functools.partial(_autocast, F.linear)),
         mock.patch.object(dist, "all_gather_object", lambda *_: None),
     ]
