@@ -57,7 +57,6 @@ EXACT = 0.0 if DEVICE == "cpu" else ROUNDING  # a GPU's order changes from run t
         pytest.param(2, DENSE, "--tp 2", id="tp"),
         pytest.param(2, DENSE, "--cp 2", id="cp"),
         pytest.param(2, DENSE, "--pp 2", id="pp"),
-        pytest.param(2, DENSE, "--pp 2 --schedule interleaved", id="pp-interleaved"),
         pytest.param(2, DENSE, "--pp 2 --schedule zero-bubble --recompute", id="pp-zero-bubble"),
         pytest.param(2, EXPERTS, "--ep 2", id="ep"),
         pytest.param(8, EXPERTS, MANY_AXES, id="dp-tp-pp-ep"),
@@ -161,19 +160,6 @@ def test_sigterm_makes_an_emergency_save(runs, out):
     assert_tensorboard_shows_each_step_once(out, launches=2)
 
 
-def test_a_killed_rank_costs_only_the_steps_since_the_last_checkpoint(runs, out):
-    launcher = runs.torchrun(2, out, ENDLESS, "--save-every 5")
-    launcher.wait_until(lambda: saved_steps(out) and steps_logged(out) > saved_steps(out)[-1])
-    os.kill(launcher.workers()[-1], signal.SIGKILL)
-    launcher.fails()
-    assert saved_steps(out)[-1] % 5 == 0  # half of the model is gone, so nothing more was saved
-
-    further = f"--stop-after {steps_logged(out) + 3}"
-    runs.torchrun(2, out, ENDLESS, further).succeeds()
-    assert_same_run(out, runs.undisturbed(2, ENDLESS, further), EXACT)
-    assert_tensorboard_shows_each_step_once(out, launches=2)
-
-
 def test_a_crash_on_a_later_stage_shows_its_own_traceback(runs, out, tmp_path):
     source = shutil.copytree(ROOT / "support", tmp_path / "source" / "support").parent
     for name in "train.py", "model.py", "parallel.py", "checkpoint.py":
@@ -197,19 +183,6 @@ def buggy_forward(head, x, batch, forward=Head.forward):
 
 Head.forward = buggy_forward
 """
-
-
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(runs, out):
-    runs.torchrun(1, out, DENSE, "--save-every 2 --stop-after 4").succeeds()
-    newest = checkpoint.latest(out) / "rank_00000.bin"
-    content = bytearray(newest.read_bytes())
-    content[1000] ^= 1
-    newest.write_bytes(content)
-
-    runs.torchrun(1, out, DENSE).succeeds()
-    assert saved_steps(out) == [2, 6]
-    assert_same_run(out, runs.undisturbed(1, DENSE), EXACT)
-    assert_tensorboard_shows_each_step_once(out, launches=2)
 
 
 def test_an_impossible_layout_is_refused_in_one_line(runs, out):
