@@ -91,6 +91,13 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum({id(storage): storage.nbytes() for storage in _storages(tensors)}.values())
 
 
+def in_units(n: float) -> str:
+    for unit, name in (1e15, "PB"), (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"):
+        if n >= unit:
+            return f"{n / unit:.1f} {name}"
+    return f"{n:.0f} B"
+
+
 def _all_tensors() -> list[Tensor]:
     """Those that Python can see, and their gradients."""
     gc.collect()

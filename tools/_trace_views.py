@@ -5,18 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tools._memory import in_units
 from tools._spans import Span
 from tools._timeline import PASSES, Call, Timeline
 
 _FILL = {"F": "-", "B": "=", "W": "~", "data": "+", "update": "+"}
 _KEY = "F0-- forward of micro-batch 0   B0== backward   {}U++ update   ... waiting"
-
-
-def _size(n: float) -> str:
-    for unit, name in (1e9, "GB"), (1e6, "MB"), (1e3, "kB"):
-        if n >= unit:
-            return f"{n / unit:.1f} {name}"
-    return f"{n:.0f} B"
 
 
 def _label(span: Span) -> str:
@@ -77,13 +71,13 @@ def as_text(timeline: Timeline, about: dict[str, Any], columns: int) -> str:
 
     lines.append("rank  computing  waiting  others wait for it  peak tensors")
     for number, rank in enumerate(about["ranks"]):
-        waiting, peak = rank["waiting_share"], _size(rank["peak_bytes"])
+        waiting, peak = rank["waiting_share"], in_units(rank["peak_bytes"])
         row = f"{number:4}{1 - waiting:11.0%}{waiting:9.0%}{rank['waited_for_ms']:17.1f} ms"
         lines.append(f"{row}{peak:>14}  {rank['place']}".rstrip())
     if about["axes"]:
         lines += ["", "axis   all ranks send  a rank's calls  a rank waits"]
     for axis, its in about["axes"].items():
-        sent, waited = _size(its["bytes"]), 1000 * its["waited"]
+        sent, waited = in_units(its["bytes"]), 1000 * its["waited"]
         lines.append(f"{axis:7}{sent:>14}{its['calls']:16.3g}{waited:11.1f} ms")
     return "\n".join([*lines, "", *about["notes"]])
 

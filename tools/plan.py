@@ -11,7 +11,6 @@ import argparse
 import dataclasses
 import gc
 import json
-import math
 import os
 import shlex
 import sys
@@ -29,6 +28,7 @@ from support.limits import past_limits
 from support.outline import outline
 from support.plan import check_model, inherit, with_shape
 from tools import _command, _floor, _search
+from tools._memory import in_units
 from tools._rehearsal import micro_batches
 from tools._search import Job, Layout
 
@@ -145,11 +145,6 @@ def _as_json(job: Job, layout: Layout, flags: list[str]) -> dict[str, Any]:
     }
 
 
-def _size(n: float) -> str:
-    power = min(5, int(math.log10(max(n, 1))) // 3)
-    return f"{n / 1000**power:.1f} {' kMGTP'[power].strip()}B"
-
-
 def _show(job: Job, layout: Layout) -> None:
     cfg, card, world = layout.cfg, job.card, layout.world
     parameters = outline(layout.shape, cfg.seq_len).count_parameters()
@@ -160,21 +155,20 @@ def _show(job: Job, layout: Layout) -> None:
     parts += ["sharded weights"] if cfg.shard_weights else []
     parts += ["recomputed"] if cfg.recompute else []
     batches = f"{micro_batches(cfg, world)} x {cfg.micro_batch_size} x {cfg.seq_len:,} tokens"
-    print(
-        f"model    {parameters:,} parameters; a checkpoint takes {_size(_checkpoint_bytes(layout))}"
-    )
+    saved = in_units(_checkpoint_bytes(layout))
+    print(f"model    {parameters:,} parameters; a checkpoint takes {saved}")
     print(f"layout   {', '.join(parts)}; {cfg.dtype}; a rank's step is {batches}")
     stages = _stages(layout)
     print("stage" + "".join(f"{name:>13}" for name in stages[0]))
     for number, stage in enumerate(stages):
-        print(f"{number:>5}" + "".join(f"{_size(size):>13}" for size in stage.values()))
+        print(f"{number:>5}" + "".join(f"{in_units(size):>13}" for size in stage.values()))
 
     margin = MARGIN if cfg.device == "cuda" else "10% and the copy that a save writes from"
     print(
-        f"memory   {'fits' if layout.fits else 'DOES NOT FIT'}: {_size(layout.peak)} of "
-        f"{_size(max(0, layout.room))} ({_size(card.gigabytes * 1e9)} less {margin})"
+        f"memory   {'fits' if layout.fits else 'DOES NOT FIT'}: {in_units(layout.peak)} of "
+        f"{in_units(max(0, layout.room))} ({in_units(card.gigabytes * 1e9)} less {margin})"
     )
-    if sizes := [f"{axis} {_size(n)}" for axis, n in layout.traffic.items()]:
+    if sizes := [f"{axis} {in_units(n)}" for axis, n in layout.traffic.items()]:
         print(f"traffic  {', '.join(sizes)} in a step, from all ranks")
     speed = cfg.global_batch_size * cfg.seq_len / layout.floor
     idle = f", with the pipeline idle for {layout.idle:.1%}" if cfg.pp > 1 else ""
@@ -209,9 +203,8 @@ def _plan() -> None:
     if args.search and best.fits:
         print(f"{'floor':>9}{'peak':>10}  flags")
         for layout in layouts:
-            print(
-                f"{layout.floor:7.3g} s{_size(layout.peak):>10}  {' '.join(_chosen(job, layout))}"
-            )
+            flags = " ".join(_chosen(job, layout))
+            print(f"{layout.floor:7.3g} s{in_units(layout.peak):>10}  {flags}")
         print()
     _show(job, best)
     if best.fits:
