@@ -12,7 +12,7 @@ Four things are special about this model:
   - A matrix that ranks should split is declared with `Setup.matrix`. Anything else that you put in
     a layer (`nn.Linear`, `nn.LayerNorm`, `nn.Parameter`) is held whole by every rank of its stage.
   - Layers do not return losses. `batch.add_loss` and `batch.log` take them where they arise.
-  - Weights and dropout masks are functions of their position, so a run has no random state.
+  - Each weight and dropout mask is a hash of which one it is, so a run has no random state.
   - `Transformer` builds only the layers, and the rows of them, that this rank holds.
 
 Shapes: B sequences, T positions, D model width, H hidden width, V vocabulary, E experts. Between
@@ -87,6 +87,7 @@ class Batch(parallel.MicroBatch):
     sin: Tensor
     scale: float | Tensor = 1.0  # 1 / the global batch's scored tokens: the loss's only division
     per_position: float | Tensor | None = None  # 1 / all its positions, if those are more
+    positions: Tensor | None = None  # (T/tp,): where my tokens stand in the whole sequence
     noise: Tensor | None = None  # (B, T/tp) dropout keys; None turns dropout off
     cache: dict[nn.Module, tuple[Tensor, Tensor]] | None = None  # earlier keys and values
     sampling: bool = False  # the head gives logits, and no loss
@@ -117,7 +118,8 @@ class Batch(parallel.MicroBatch):
         return my_part.detach()
 
     def log(self, name: str, values: Tensor) -> None:
-        """`add_loss`, for a number that is only to be looked at."""
+        """`add_loss`, for a number that is only to be looked at. Layers that share a name add up,
+        so divide by their number, or put the layer's in the name."""
         self.add_loss(name, values.detach(), weight=None)
 
 
@@ -551,11 +553,12 @@ class Transformer(nn.Module):
         noise: Tensor | None = None,
         scored: Tensor | None = None,  # (B, T): which targets count (default: all)
     ) -> Batch:
+        mesh = self._setup.mesh
         targets = windows[:, 1:] if scored is None else windows[:, 1:].where(scored, -1)
         tokens, targets = windows[:, self._my_columns], targets[:, self._my_columns]
-        return Batch(
-            tokens=tokens, targets=targets, cos=self._cos, sin=self._sin, scale=scale, noise=noise
-        )
+        batch = Batch(tokens=tokens, targets=targets, cos=self._cos, sin=self._sin, scale=scale)
+        batch.noise, batch.positions = noise, self._my_columns.chunk(mesh.tp.size)[mesh.tp.rank]
+        return batch
 
     def forward(
         self, tokens: Tensor, cache: dict | None = None, *, targets: Tensor | None = None
@@ -566,6 +569,7 @@ class Transformer(nn.Module):
         start = next(iter(cache.values()))[0].shape[1] if cache else 0
         cos, sin = (table[start : start + tokens.shape[1]] for table in (self._cos, self._sin))
         batch = Batch(tokens=tokens, targets=tokens, cos=cos, sin=sin, cache=cache)
+        batch.positions = self._my_columns[start : start + tokens.shape[1]]
         if targets is None:
             batch.sampling = True
         else:

@@ -57,8 +57,16 @@ def _done() -> None:
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks that talk to each other. In a group of one every collective does nothing, which is
-    why a single process needs no code of its own.
+    """Ranks that talk to each other. A collective is a call that all of them make together:
+
+                     rank 0 has   rank 1 has       rank 0 gets   rank 1 gets
+    all-reduce       1 2          10 20            11 22         11 22
+    reduce-scatter   1 2          10 20            11            22
+    all-gather       1            20               1 20          1 20
+    all-to-all       1 2          10 20            1 10          2 20
+
+    In a group of one the first three do nothing and the last is never called, which is why a
+    single process needs no code of its own.
 
     Each method starts a collective and returns a function that waits for it. So a second pair of
     brackets, as in `group.all_reduce(x)()`, means "and wait now".
@@ -184,7 +192,11 @@ def build_mesh(
 
     def replicas(name: str, grid: Tensor, n_stages: int = 1) -> Replicas:
         """The ranks along the grid's last axis, folded into (copies, sharers). An expert may have
-        too few replicas for that many copies, and then gets as many as divide them."""
+        too few replicas for that many copies, and then gets as many as divide them.
+
+        Four replicas in two copies are [[0, 1], [2, 3]]. Ranks 0 and 1 are sharers, with half of
+        the optimizer state each. Ranks 0 and 2 are copies, with the same half.
+        """
         key = str(grid.flatten(0, -2).tolist())  # the groups' ranks
         if key not in made:
             # Stages run at different times, so none can gather sharded weights from another.
@@ -704,6 +716,7 @@ def vocab_parallel_terms(terms: Tensor, tp: Group) -> Tensor:
 
 
 def vocab_parallel_cross_entropy(terms: Tensor, tp: Group) -> Tensor:
+    """For other models: `model.Head` takes this step itself, so that it can be changed."""
     logsumexp, target_logit = vocab_parallel_terms(terms, tp)
     return logsumexp - target_logit  # (B, T/tp)
 
@@ -822,7 +835,8 @@ def visit_experts(
 def grouped_linear(
     x: Tensor, weights: Sequence[Tensor], counts: list[int], batch: MicroBatch, *, column: bool
 ) -> Tensor:
-    """`column_linear` or `row_linear`, with a weight for each run of `counts` rows."""
+    """`column_linear` or `row_linear`, with a weight for each run of `counts` rows. For other
+    models: ours calls each expert as a module."""
     pairs = zip(x.split(counts), weights, strict=True)
     return torch.cat([_linear(rows, weight, batch, transpose=column) for rows, weight in pairs])
 

@@ -98,9 +98,11 @@ def new_build(self, setup, layer):
     build(self, setup, layer)
     self.linear, self.layer_norm = nn.Linear(16, 16), nn.LayerNorm(16)
     self.bare, self.scalar = nn.Parameter(torch.randn(16)), nn.Parameter(torch.tensor(0.5))
+    self.places = nn.Embedding(8, 16)
     self.frozen = nn.Parameter(torch.randn(16, 16), requires_grad=False)
     self.register_buffer("projection", torch.randn(16))
 def new_forward(self, x, batch):
+    x = x + self.places(batch.positions)
     extra = self.layer_norm(self.linear(self.ffn_norm(x))) * self.bare * self.scalar
     return forward(self, x + (extra @ self.frozen) * self.projection / 10, batch)
 model.Block.__init__, model.Block.forward = new_build, new_forward
@@ -115,7 +117,7 @@ def apply(monkeypatch, patch):
 
 @pytest.mark.parametrize(
     "layout",
-    [f"{MOE} {ALL_AXES} --dtype bfloat16", "--pp 2 --shard-weights --schedule zero-bubble"],
+    [f"{MOE} {ALL_AXES} --dtype bfloat16", "--pp 2 --cp 2 --shard-weights --schedule zero-bubble"],
 )
 def test_stock_modules_and_bare_parameters_pass_verify(layout):
     assert "layers.1.scalar" in verify(4, layout, patch=STOCK).succeeds().output
@@ -145,7 +147,7 @@ def test_stock_parameters_start_as_pytorch_would_and_follow_the_seed(monkeypatch
 def test_stock_parameters_are_counted_clipped_and_trained_unless_frozen(monkeypatch):
     plain = plan(TINY).shape.count_parameters()
     apply(monkeypatch, STOCK)
-    assert plan(TINY).shape.count_parameters() == plain + 4 * (2 * 256 + 4 * 16 + 1)
+    assert plan(TINY).shape.count_parameters() == plain + 4 * (2 * 256 + 12 * 16 + 1)
     one = trainer()
     one.model.layers[0].requires_grad_(False)
     shards = parallel.shards_of(one.model)

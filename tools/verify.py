@@ -31,6 +31,10 @@ _STEPS, _TOLERANCE = 3, 1e-9
 # In bfloat16: the norm of a gradient's error over the gradient's. Rounding also sends a few tokens
 # to another expert, and each of those is an error of its whole size.
 _BFLOAT16_TOLERANCE, _BFLOAT16_TOLERANCE_WITH_EXPERTS = 0.05, 0.3
+_FORWARD_DIFFERS = (
+    ". So is the loss, so the fault lies in the forward pass or the first weights: look for code "
+    "that uses or mixes positions, draws random numbers, or takes a mean"
+)
 _LAYOUT = ("tp", "cp", "pp", "ep", "etp", "optimizer_instances", "shard_weights")
 _EXECUTION = ("schedule", "virtual_stages", "micro_batch_size", "recompute", "compile")
 
@@ -186,6 +190,8 @@ def compare(argv: Sequence[str]) -> Report:
             wrong = [(what, e) for what, e in suspects + list(numbers.items()) if e > _TOLERANCE]
             if wrong:
                 failure = f"{wrong[0][0]} is wrong at step {step}: relative error {wrong[0][1]:.1e}"
+                if step == 1 and numbers["loss"] > _TOLERANCE:
+                    failure += _FORWARD_DIFFERS
         if failure := _from_rank_0(failure):
             break
 
