@@ -285,7 +285,7 @@ def test_verify_catches_each_break_that_the_tour_offers(tmp_path, section):
     assert old in source
     (tmp_path / name).write_text(source.replace(old, new, 1))
     if "out-mesh" in flags:
-        flags = flags.replace("out-mesh", str(calm(4, "--tp 2 --pp 2")))
+        flags = flags.replace("out-mesh", str(calm(4, "--tp 2 --pp 2 --vocab-size 256")))
     size = "--n-layer 4 --vocab-size 256 --global-batch-size 16"
     job = verify(int(ranks), size, flags, source=tmp_path).wait()
     assert job.code == 1 and re.search("is wrong at step|deadlock", job.error), job.output
