@@ -203,8 +203,8 @@ def _plan() -> None:
     if args.search and best.fits:
         print(f"{'floor':>9}{'peak':>10}  flags")
         for layout in layouts:
-            flags = " ".join(_chosen(job, layout))
-            print(f"{layout.floor:7.3g} s{in_units(layout.peak):>10}  {flags}")
+            chosen = " ".join(_chosen(job, layout))
+            print(f"{layout.floor:7.3g} s{in_units(layout.peak):>10}  {chosen}")
         print()
     _show(job, best)
     if best.fits:
