@@ -11,8 +11,9 @@ train: .venv/train-ready
 	$(BIN)/python train.py --out-dir $(OUT) $(ARGS)
 	$(BIN)/python -m tools.sample $(OUT) --prompt "def "
 
+# Two tests at a time, because many keep only one core busy.
 test: .venv/test-ready
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # DEVICE=cpu rehearses the same tests without a GPU.
 test-gpu: DEVICE = cuda

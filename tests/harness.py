@@ -3,7 +3,7 @@
 Runs are real processes that execute train.py under torchrun, on loopback. They start in two ways:
 
     torchrun(...)  a launch of its own, for whatever involves the launcher
-    start(...)     a share of one 8-rank launch, whose workers import torch once and then fork for
+    start(...)     a share of one launch, which imports torch once and then forks for each rank of
                    each job. That takes a tenth of the time.
 
 Faults come from `patch`: Python source that runs in each rank before train.py's `main`. Modules in
@@ -57,6 +57,9 @@ EVERYTHING = f"{MOE} --n-layer 2 --micro-batch-size 4 --tp 4 --pp 2 --ep 2 --etp
 
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 ENV["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a thousand ranks would compile the project
+ENV["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar kernels take half as long to compile
+MOST_RANKS = 16  # that shared jobs have at one time
 
 PRELUDE = """
 import errno, json, os, signal, sys, threading, time
@@ -84,17 +87,20 @@ def fail(error):
 """
 
 WORKER = """
-import gc, os, runpy, signal, socket, sys
+import gc, os, runpy, signal, socket, sys, numpy.random
 from multiprocessing.connection import Connection
 import torch.distributed.elastic.multiprocessing.errors, tensorboard.summary.writer.record_writer
 gc.freeze()
+for _ in range(int(sys.argv[2]) - 1):
+    if os.fork() == 0:
+        break
 tests = Connection(socket.create_connection(("127.0.0.1", int(sys.argv[1]))).detach())
 inherited = {k: v for k, v in os.environ.items() if k.startswith(("MASTER_", "TORCHELASTIC_"))}
 while True:
     try:
         argv, env, log = tests.recv()
-    except EOFError:
-        sys.exit()
+    except (EOFError, ConnectionError):
+        os._exit(0)
     if (pid := os.fork()) == 0:
         tests.close()
         os.environ.clear()
@@ -222,10 +228,10 @@ def shared_workers():
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(PATIENCE)
         (SCRATCH / "worker.py").write_text(WORKER)
-        launch = Launch(8, [server.getsockname()[1]], script=[SCRATCH / "worker.py"])
+        launch = Launch(1, [server.getsockname()[1], MOST_RANKS], script=[SCRATCH / "worker.py"])
         Job.live.remove(launch)
         atexit.register(lambda: (launch.kill(), launch.wait()))
-        return [Connection(server.accept()[0].detach()) for _ in range(8)]
+        return [Connection(server.accept()[0].detach()) for _ in range(MOST_RANKS)]
 
 
 class Share(Job):

@@ -23,7 +23,7 @@ from harness import (
     plan,
     quick,
     run,
-    torchrun,
+    start,
     trainer,
 )
 
@@ -58,8 +58,8 @@ def test_a_layout_gives_the_same_run_as_one_process(out, ranks, shape, layout):
     assert_same_run(run(ranks, out, shape, layout), calm(0, shape), 1e-9)
 
 
-def test_all_four_axes_together_give_the_same_run_under_a_launch_of_their_own(out):
-    job = torchrun(8, out, MOE, "--tp 2 --pp 2 --ep 2").succeeds()
+def test_four_axes_together_give_the_same_run_and_only_one_rank_talks(out):
+    job = start(8, out, MOE, "--tp 2 --pp 2 --ep 2").succeeds()
     assert_same_run(out, calm(0, MOE), 1e-9)
     lines = job.output.splitlines()
     assert len(lines) == len(set(lines)) < 15, "more than one rank talks, or something warns"

@@ -20,7 +20,6 @@ from harness import (
     plan,
     quick,
     run,
-    torchrun,
     words,
 )
 
@@ -52,8 +51,7 @@ def test_each_combination_passes_verify_and_its_replay(ranks, flags):
 def test_all_five_axes_and_sharded_weights_give_the_same_run_as_one_process(out):
     flags = f"{MOE} --n-layer 2 --tie-embeddings --steps 3"
     layout = "--tp 2 --cp 2 --pp 2 --ep 2 --shard-weights --schedule zero-bubble"  # and dp 2
-    torchrun(16, out, flags, layout).succeeds()
-    assert_same_run(out, calm(0, flags), 1e-9)
+    assert_same_run(run(16, out, flags, layout), calm(0, flags), 1e-9)
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
