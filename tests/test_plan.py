@@ -99,10 +99,9 @@ def measured(function, runs, folder):
     return zip(*ranks, strict=True)
 
 
-@pytest.mark.parametrize("layouts", [LAYOUTS[:7], LAYOUTS[7:]], ids=["first", "second"])
-def test_the_peak_of_each_stage_is_within_3_percent_of_a_real_run(tmp_path, layouts):
-    runs, ratios = [f"{WIDE} {flags}" for flags in layouts], {}
-    for flags, peaks in zip(layouts, measured("peak_of", runs, tmp_path), strict=True):
+def test_the_peak_of_each_stage_is_within_3_percent_of_a_real_run(tmp_path):
+    runs, ratios = [f"{WIDE} {flags}" for flags in LAYOUTS], {}
+    for flags, peaks in zip(LAYOUTS, measured("peak_of", runs, tmp_path), strict=True):
         stages = planner._stages(layout_of(WIDE, flags, "--ranks 4"))
         real = torch.tensor(peaks).view(len(stages), -1).amax(1).tolist()
         for number, stage in enumerate(stages):

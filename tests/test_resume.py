@@ -46,6 +46,7 @@ from harness import (
     ],
 )
 def test_resuming_in_the_same_layout_is_exact_to_the_bit(out, ranks, flags):
+    flags += " --steps 5 --eval-tokens 40"
     run(ranks, out, flags, "--stop-after 3")
     assert (status(out), saved(out)) == (("stopped", 3), [3])
     assert "val_loss" not in metrics(out)[-1]

@@ -37,8 +37,14 @@ def test_schedules_idle_no_more_than_their_papers_say(p):
 
 
 @pytest.mark.parametrize("name", [pytest.param("1f1b", marks=quick), *parallel.SCHEDULES[1:]])
-def test_every_schedule_is_complete_and_cannot_deadlock_on_blocking_sends(name):
-    rng = random.Random(name)
+def test_every_schedule_is_complete_and_cannot_deadlock_on_blocking_sends(monkeypatch, name):
+    rng, timeline, known = random.Random(name), parallel.timeline, {}
+
+    def once_for_all_stages(schedule):
+        key = tuple(map(tuple, schedule))
+        return known.get(key) or known.setdefault(key, timeline(schedule))
+
+    monkeypatch.setattr(parallel, "timeline", once_for_all_stages)
     for p in range(1, 17):
         for m in {1, 2, p, rng.randint(1, p), rng.randint(p, 3 * p), 2 * p + 1}:
             v = rng.randint(2, 3) if name == "interleaved" else 1
