@@ -156,6 +156,8 @@ def _imitate(result: Any, arguments: list[Any]) -> Callable | None:
     if isinstance(result, tuple):
         parts: list[Any] = [_imitate(part, arguments) for part in result]
         return (lambda *call: tuple(part(*call) for part in parts)) if all(parts) else None
+    if result is None:  # such as the gradient of a bias that is not there
+        return lambda *_: None
     if not isinstance(result, Tensor) or not result.is_meta:
         return None
     if result is arguments[0]:
