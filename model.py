@@ -347,10 +347,16 @@ class MixtureOfExperts(nn.Module):
 
         def run(rows: Tensor, counts: list[int]) -> Tensor:
             pairs = zip(self.experts, rows.split(counts), strict=True)
-            return torch.cat([expert(its_rows, batch) for expert, its_rows in pairs])
+            return torch.cat([self._run_expert(*pair, batch) for pair in pairs])
 
         y = parallel.visit_experts(x.flatten(0, 1), chosen, gates, run, len(self.experts), mesh)
         return y.view(x.shape)
+
+    def _run_expert(self, expert: nn.Module, rows: Tensor, batch: Batch) -> Tensor:  # (n, D)
+        """A CPU builds and keeps a bfloat16 kernel for every n that it meets, so show it few."""
+        if rows.is_cpu and rows.dtype == torch.bfloat16:
+            return expert(F.pad(rows, (0, 0, 0, -len(rows) % 32)), batch)[: len(rows)]
+        return expert(rows, batch)
 
     def _add_balance_loss(self, probs: Tensor, chosen: Tensor, batch: Batch) -> None:
         """E x the sum over experts of (share of the choices) x (mean probability), which is 1 when

@@ -156,6 +156,22 @@ def test_each_weight_is_cast_once_in_a_step_and_never_goes_stale():
 
 
 @quick
+def test_experts_in_bfloat16_on_a_cpu_see_few_sizes_and_learn_nothing_from_the_padding(monkeypatch):
+    def step():
+        one, sizes = trainer(MOE, "--dtype bfloat16 --n-layer 1 --seq-len 16"), []
+        for expert in one.model.layers[1].ffn.experts:
+            expert.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+        one.step()
+        return sizes, torch.cat([bucket.grads[0] for bucket in one.data_parallel.buckets])
+
+    sizes, grads = step()
+    monkeypatch.setattr(model.MixtureOfExperts, "_run_expert", lambda _, f, *args: f(*args))
+    true_sizes, true_grads = step()
+    assert sizes != true_sizes and sizes == [n + -n % 32 for n in true_sizes]
+    assert (grads - true_grads).norm() < 0.01 * true_grads.norm()
+
+
+@quick
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_head_and_loss_peak_below_three_bytes_a_logit(dtype):
     x = torch.randn(1, 256, 4, dtype=dtype, requires_grad=True)
