@@ -12,6 +12,7 @@ The helpers are at the bottom. The wider and faster tests are in tests/.
 import contextlib
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -362,8 +363,12 @@ class Runs:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below those that the system hands out: any socket could take one of those in the seconds
+    before torchrun does."""
+    for port in random.SystemRandom().sample(range(10000, 32768), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("found no free port on loopback")
 
 
 def count_gpus():

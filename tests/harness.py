@@ -34,6 +34,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 import checkpoint
 import parallel
 import train
+from test_e2e import free_port
 
 ROOT = Path(__file__).parent.parent
 SCRATCH = Path(tempfile.mkdtemp(prefix="nanoshard-tests-"))
@@ -125,11 +126,6 @@ def wait_until(condition, what="a condition"):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.005)
     return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def words(*parts):
