@@ -35,7 +35,7 @@ def learning_rate(cfg: Config, step: int) -> float:
         "wsd": min(1.0, (1 - done) / decay),  # warm-up, stable, and decay over the last part
         "constant": 1.0,
     }[cfg.lr_schedule]
-    return cfg.lr * height + (cfg.min_lr or 0.0) * (1 - height)
+    return cfg.lr * height + cfg.min_lr * (1 - height)
 
 
 def _orthogonalise(x: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ class Optimizer:
         for share in mine:
             momentum = self.state[share.shard]["momentum"].lerp_(share.grad, 1 - self.cfg.beta1)
             share.grad.lerp_(momentum, self.cfg.beta1)  # Nesterov's direction, in its place
-        pieces = bucket.views(parallel.all_gather(bucket.my_grads, bucket.replicas.sharers, dim=0))
+        pieces = bucket.views(parallel.all_gather(bucket.my_grads, bucket.sharers, dim=0))
         batches: dict[Any, list[parallel.Share]] = {}
         for share in mine:  # under --bitwise, no result may depend on which others a rank has
             key = share.shard if self.cfg.bitwise else share.shard.shape
@@ -163,8 +163,9 @@ class Optimizer:
         return boxes
 
     def make_room_for(self, manifest: dict[str, Any]) -> list[str]:
-        """Before a resume, create the state that an edit makes only in its first step. Returns the
-        names of state that starts afresh, because its weight was frozen until now."""
+        """Before a resume, take the step count, and create the state that an edit makes only in its
+        first step. Returns the names of state that starts afresh, as its weight was frozen."""
+        self.updates = manifest["updates"]
         stored: dict[str, list[str]] = {}
         for kind, name in (name.split(".", 1) for name in manifest["tensors"]):
             if kind not in ("model", "buffer"):

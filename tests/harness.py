@@ -35,6 +35,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 
 import checkpoint
 import parallel
+import support
 import train
 from test_e2e import free_port
 
@@ -85,6 +86,13 @@ def before(owner, name, action, call=None):
 
 def send(number):
     return lambda *_: os.kill(os.getpid(), number)
+
+def wait_for_a_stop(*_):
+    while not emergencies[0].is_declared():
+        time.sleep(0.01)
+
+emergencies = []
+before(checkpoint.Emergency, "__init__", emergencies.append)
 
 def fail(error):
     def injected_fault(*_):
@@ -300,8 +308,10 @@ def calm(ranks, *flags):
 
 
 def plan(*flags, world=1):
-    with train.user_errors():
-        return train.prepare(train.parse_flags(words(*flags)), world)
+    with support.errors.user_errors():
+        return support.config.resolve.resolve(
+            support.config.flags.parse_flags(words(*flags)), world
+        )
 
 
 def metrics(out):
@@ -363,14 +373,34 @@ def assert_one_history(out, launches):
 
 
 def trainer(*flags):
-    the_plan = plan(TINY, *flags)
-    result = train.Trainer(the_plan, parallel.Mesh())
-    result.initialize(None)
+    cfg, shape, data = plan(TINY, *flags)
+    result = train.Trainer(cfg, shape, data, parallel.Mesh(shard_weights=cfg.shard_weights))
+    result.model.initialize(cfg.seed, cfg.init_std)
     return result
 
 
+def grad_of(param):
+    """In a trainer of one process, whose share is all of the parameter."""
+    return param.shard.share.grad.view(param.shape)
+
+
+def empty_batch():
+    return trainer().model.batch(torch.zeros(1, 9), torch.ones(1, 8, dtype=torch.bool))
+
+
+def n_parameters(shape):
+    return support.config.meta_model.count_parameters(shape, 8)
+
+
 def mesh_of(rank, world, **layout):
-    return parallel.build_mesh(rank, world, torch.device("meta"), tuple, **layout)
+    cfg = support.config.flags.Config(**layout)
+    return parallel.build_mesh(cfg, rank, world, torch.device("meta"), tuple)
+
+
+def on_meta(the_plan, rank, world):
+    """One rank's trainer without values or peers."""
+    mesh = parallel.build_mesh(the_plan.cfg, rank, world, torch.device("meta"), tuple)
+    return train.Trainer(*the_plan, mesh)
 
 
 def tokens_of(*flags):
@@ -421,17 +451,17 @@ def prepare_here(tmp_path, *argv, tokenizer="bpe", out="tokens"):
     import tools.prepare
 
     flags = ["--tokenizer", tmp_path / tokenizer, "--out", tmp_path / out]
-    with train.user_errors():
+    with support.errors.user_errors():
         tools.prepare._prepare(words(flags, *argv))
     return tmp_path / out
 
 
 def edited(folder, title=None, diff=None):
-    """A folder with the sources as a diff leaves them: by default the tour's of this title."""
+    """A folder with the sources as a diff leaves them: by default the docs' of this title."""
     if diff is None:
-        section = (ROOT / "docs/tour.md").read_text().split(f"### {title}\n")[1]
+        section = (ROOT / "docs/changing.md").read_text().split(f"### {title}\n")[1]
         diff = re.search(r"```diff\n(.*?)```", section, re.S)[1]
-    for name in "train.py", "model.py":
+    for name in "train.py", "model.py", "parallel.py":
         shutil.copy(ROOT / name, folder)
     for part in f"model.py\n{diff}".split("--- "):
         name, _, hunks = part.partition("\n")

@@ -45,8 +45,7 @@ def _sum_losses(model: Transformer, tokens: Tokens) -> tuple[float, int]:
         padding = (0, 0), (0, model.seq_len - scored.shape[1])  # unscored, and seen by no target
         batch = model.batch(
             torch.from_numpy(np.pad(windows, padding)).to(device),
-            scale=1.0,
-            scored=torch.from_numpy(np.pad(scored, padding)).to(device),
+            torch.from_numpy(np.pad(scored, padding)).to(device),
         )
         batch.document_starts, x = starts, None
         for layer in model.layers:

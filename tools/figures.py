@@ -15,6 +15,8 @@ from matplotlib.patches import Patch
 import parallel
 import train
 from model import ModelConfig, Transformer
+from support.config.flags import Config, Parser
+from support.errors import RunError, UsageError
 from tools import bench
 from tools._common import cli
 
@@ -24,10 +26,10 @@ _BLUE, _ORANGE, _GREEN, _PURPLE, _GREY = "#3b78b5", "#d9822b", "#3d9970", "#8e6b
 _KILLED = """
 import os, signal, train
 step = train.Trainer.step
-def doomed(trainer, votes):
+def doomed(trainer):
     if trainer.state.step == 33:
         os.kill(os.getpid(), signal.SIGKILL)
-    return step(trainer, votes)
+    return step(trainer)
 train.Trainer.step = doomed
 train.main()
 """
@@ -62,9 +64,11 @@ def _layout() -> Any:
     shown = [name for name in shown if not name.endswith((".key", ".value", ".gate", ".down"))]
     figure, panels = plt.subplots(1, 8, figsize=(10, 4.8), sharey=True, layout="constrained")
     for rank, panel in enumerate(panels):
-        mesh = parallel.build_mesh(rank, 8, torch.device("meta"), tuple, tp=2, pp=2, ep=2)
+        layout = Config(tp=2, pp=2, ep=2)
+        mesh = parallel.build_mesh(layout, rank, 8, torch.device("meta"), tuple)
+        layers = Transformer(shape, 8, mesh).layers
         panel.barh(range(len(shown)), 1, color="#eeeeee")
-        for share in parallel.DataParallel(Transformer(shape, 8, mesh).layers).shares:
+        for share in parallel.DataParallel(layers, torch.float32, False, parallel.Bucket).shares:
             shard, size = share.shard, math.prod(share.shard.shape)
             if shard.name in shown:
                 row = shown.index(shard.name)
@@ -93,7 +97,7 @@ def _losses(scratch: Path, *launches: tuple[int, str]) -> np.ndarray:
         script = "train.py" if number == len(launches) else scratch / "killed.py"
         try:
             bench.launch(ranks, [script, *argv], PYTHONPATH=str(Path(train.__file__).parent))
-        except train.RunError:
+        except RunError:
             if number == len(launches):
                 raise
     lines = (out / "metrics.jsonl").read_text().splitlines()
@@ -146,7 +150,7 @@ def _race(results: Path) -> Any:
 
 
 def _draw() -> None:
-    parser = train.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("names", nargs="*", help="schedules, layout, same_run, race (default: all)")
     parser.add_argument("--out", type=Path, default=Path("docs"), help="(default: docs)")
     parser.add_argument("--json", type=Path, help="from `tools.bench loss`; `race` needs it")
@@ -155,7 +159,7 @@ def _draw() -> None:
     if args.json:
         figures["race"] = lambda: _race(args.json)
     if not set(args.names) <= set(figures):
-        raise train.UsageError(f"choose among {', '.join(figures)}; `race` needs --json")
+        raise UsageError(f"choose among {', '.join(figures)}; `race` needs --json")
     matplotlib.use("agg")
     plt.rcParams |= {"axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 11}
     args.out.mkdir(exist_ok=True)

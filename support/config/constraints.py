@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from support.config.flags import Config, dashed
+from support.config.flags import Config, dashed, one_micro_batch
 from support.errors import UsageError
 
 _TRIES = 16  # values for each flag
@@ -107,12 +107,20 @@ def _rules(cfg: Config, ranks: int) -> Iterator[_Problem | None]:
     yield divides(["cp"], "seq_len", 2, "2") if cfg.cp > 1 else None
     yield divides(["tp", "cp"], "seq_len")
     yield unless(
-        size["virtual_stages"] == 1 or cfg.schedule == "interleaved",
+        size["virtual_stages"] == 1
+        or one_micro_batch(cfg.schedule, 1, 2) != one_micro_batch(cfg.schedule, 1, 1),
         f"{shown(['virtual_stages'])} is not for --schedule {cfg.schedule}",
         schedule=["interleaved"],
         virtual_stages=[1],
     )
     yield at_most(["pp", "virtual_stages"], "n_layer")
+    n_chunks = len(with_defaults(cfg).stage_of)  # more than that product only in an edited schedule
+    yield unless(
+        n_chunks <= cfg.n_layer,
+        f"the {n_chunks} chunks of --schedule {cfg.schedule} exceed {shown(['n_layer'])}",
+        pp=smaller_divisors("pp", ranks),
+        n_layer=_from(n_chunks),
+    )
     for name in "ep", "etp":
         yield unless(
             size[name] == 1 or cfg.n_expert,

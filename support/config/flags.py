@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import functools
 import math
 import os
 import re
@@ -15,8 +16,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+import parallel
 from model import ModelConfig
-from parallel import Schedule
 from support.config.foreign_flags import our_flag_for
 from support.data.text import read_text
 from support.errors import UsageError
@@ -28,34 +29,31 @@ def _flag(
     least: float = 0,
     below: float = 2**63,
     group: str = "",
-    keyword: bool = False,  # so that a new field does not move Config's positional arguments
+    choices: tuple[str, ...] | None = None,
 ) -> Any:
-    about = {"help": text, "least": least, "below": below, "group": group}
-    return dataclasses.field(default=default, metadata=about, kw_only=keyword)
+    about = {"help": text, "least": least, "below": below, "group": group, "choices": choices}
+    return dataclasses.field(default=default, metadata=about)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    """One field for each flag and TOML key. `resolve` fills in those that are None."""
+    """One field for each flag and TOML key. Where the default is None and the type is not optional,
+    `resolve` fills the value in."""
 
     data: str | None = _flag(
         None, "a file or folder of text or tokens (default: Python's own source code)", group="data"
     )
-    mix: str | None = _flag(
-        None, "in place of --data: sources, with their shares of the sequences", keyword=True
-    )
+    mix: str | None = _flag(None, "in place of --data: sources, with their shares of the sequences")
     val_data: str | None = _flag(
         None, "validation data (default: the validation files in --data, or else its last 10%)"
     )
-    vocab_size: int | None = _flag(
+    vocab_size: int = _flag(
         None, "rows of the embedding table (default: the size of the data's tokenizer)", 1
     )
     token_dtype: Literal["uint16", "uint32"] | None = _flag(
-        None, "the dtype of token files that have no header", keyword=True
+        None, "the dtype of token files that have no header"
     )
-    mask_documents: bool = _flag(
-        False, "attention does not cross the data's end-of-text token", keyword=True
-    )
+    mask_documents: bool = _flag(False, "attention does not cross the data's end-of-text token")
 
     n_layer: int = _flag(4, "transformer blocks", 1, group="model")
     n_head: int = _flag(4, "query heads", 1)
@@ -65,15 +63,13 @@ class Config:
     seq_len: int = _flag(64, "context length, in tokens", 1)
     tie_embeddings: bool = _flag(False, "share the weights of the embedding and the output head")
     dropout: float = _flag(0.0, "dropout rate on the residual branches", below=1)
-    init_std: float | None = _flag(
+    init_std: float = _flag(
         None, "standard deviation of new weights (default: 1/sqrt(3 x --n-embd))"
     )
-    head_dim: int | None = _flag(
-        None, "a head's width (default: --n-embd / --n-head)", 1, keyword=True
-    )
-    qk_norm: bool = _flag(False, "apply RMSNorm to each head's queries and keys", keyword=True)
-    qkv_bias: bool = _flag(False, "biases on queries, keys and values", keyword=True)
-    rope_theta: float = _flag(10000.0, "base of the rotary positions (RoPE)", 1, keyword=True)
+    head_dim: int | None = _flag(None, "a head's width (default: --n-embd / --n-head)", 1)
+    qk_norm: bool = _flag(False, "apply RMSNorm to each head's queries and keys")
+    qkv_bias: bool = _flag(False, "biases on queries, keys and values")
+    rope_theta: float = _flag(10000.0, "base of the rotary positions (RoPE)", 1)
 
     n_expert: int = _flag(
         0, "experts in a mixture-of-experts (MoE) layer; 0 is dense", group="experts"
@@ -81,14 +77,14 @@ class Config:
     moe_top_k: int = _flag(2, "experts that each token is routed to", 1)
     moe_every: int = _flag(1, "only every Nth block has experts", 1)
     moe_aux_coef: float = _flag(0.01, "weight of the load-balancing loss")
-    moe_norm_gates: bool = _flag(True, "scale each token's gates to sum to 1", keyword=True)
+    moe_norm_gates: bool = _flag(True, "scale each token's gates to sum to 1")
 
     steps: int = _flag(600, "optimizer steps in the whole run", group="batch")
     epochs: float | None = _flag(
-        None, "in place of --steps: passes over the training data", below=1e9, keyword=True
+        None, "in place of --steps: passes over the training data", below=1e9
     )
     global_batch_size: int = _flag(16, "sequences in a step, over all ranks", 1)
-    micro_batch_size: int | None = _flag(
+    micro_batch_size: int = _flag(
         None,
         "sequences in one forward pass; the rest is gradient accumulation (default: what fits)",
         1,
@@ -99,13 +95,13 @@ class Config:
         "adamw", "muon updates the blocks' matrices, and AdamW the rest", group="update"
     )
     lr: float = _flag(3e-3, "peak learning rate")
-    min_lr: float | None = _flag(None, "learning rate at the last step (default: --lr / 10)")
+    min_lr: float = _flag(None, "learning rate at the last step (default: --lr / 10)")
     warmup_steps: int = _flag(50, "steps of linear warm-up")
     lr_schedule: Literal["cosine", "wsd", "constant"] = _flag(
         "cosine", "wsd is warm-up, stable, linear decay"
     )
     decay_steps: int | None = _flag(
-        None, "length of wsd's decay (default: 40% of the steps after the warm-up)", 1, keyword=True
+        None, "length of wsd's decay (default: 40% of the steps after the warm-up)", 1
     )
     beta1: float = _flag(0.9, "AdamW's first moment, and Muon's momentum", below=1)
     beta2: float = _flag(0.95, "AdamW's second moment", below=1)
@@ -118,12 +114,12 @@ class Config:
         1,
         group="parallelism (dp = world size / tp / cp / pp)",
     )
-    cp: int = _flag(1, "context parallelism: ranks that split each sequence", 1, keyword=True)
+    cp: int = _flag(1, "context parallelism: ranks that split each sequence", 1)
     pp: int = _flag(1, "pipeline parallelism: stages that split the layers", 1)
     ep: int = _flag(1, "expert parallelism: ranks that split the experts", 1)
     etp: int = _flag(1, "expert tensor parallelism: ranks that split each expert", 1)
-    schedule: Schedule = _flag("1f1b", "pipeline schedule")
-    virtual_stages: int | None = _flag(
+    schedule: str = _flag("1f1b", "pipeline schedule", choices=parallel.SCHEDULES)
+    virtual_stages: int = _flag(
         None, "chunks of layers on each stage under --schedule interleaved (default: 2)", 1
     )
     optimizer_instances: int = _flag(
@@ -132,9 +128,7 @@ class Config:
         "more than 1 is HSDP",
         1,
     )
-    shard_weights: bool = _flag(
-        False, "ZeRO-3, or FSDP: shard the weights and gradients too", keyword=True
-    )
+    shard_weights: bool = _flag(False, "ZeRO-3, or FSDP: shard the weights and gradients too")
     recompute: bool = _flag(
         False,
         "activation checkpointing: keep only each layer's input, and run it again in backward",
@@ -147,9 +141,7 @@ class Config:
         "auto", "bfloat16 is mixed precision, and auto takes it where the hardware has it"
     )
     compile: bool = _flag(False, "torch.compile the blocks, or their element-wise parts")
-    bitwise: bool = _flag(
-        False, "the same bits on any number of ranks, and through any resume", keyword=True
-    )
+    bitwise: bool = _flag(False, "the same bits on any number of ranks, and through any resume")
     timeout: float = _flag(600.0, "seconds that a rank waits for the others", 1, 1e9)
 
     config: str | None = _flag(
@@ -160,7 +152,7 @@ class Config:
         None, "fine-tune: start from this checkpoint's shape, tokenizer and weights"
     )
     branch_from: str | None = _flag(
-        None, "continue this checkpoint, with its optimizer state, in a new --out-dir", keyword=True
+        None, "continue this checkpoint, with its optimizer state, in a new --out-dir"
     )
     log_every: int = _flag(50, "steps between console lines", 1)
     eval_every: int = _flag(200, "steps between evaluations; 0 is only at the end")
@@ -170,37 +162,33 @@ class Config:
     save_minutes: float = _flag(5.0, "minutes between checkpoints; 0 is never")
     keep_last: int = _flag(3, "how many of the newest checkpoints to keep; 0 keeps all")
     keep_every: int = _flag(
-        0, "steps between milestones, which are checkpoints that are never deleted", keyword=True
+        0, "steps between milestones, which are checkpoints that are never deleted"
     )
     stop_after: int | None = _flag(None, "save and stop at this step")
     time_limit: float | None = _flag(None, "save and stop after this many seconds")
 
-
-@dataclass(frozen=True)
-class Settings(Config):
-    """A `Config` whose defaults have been filled in."""
-
-    vocab_size: int = 256
-    micro_batch_size: int = 1
-    virtual_stages: int = 1
-    min_lr: float = 0.0
-    init_std: float = 0.0
-
     def dp(self, world: int) -> int:
         return world // (self.tp * self.cp * self.pp)
-
-    @property
-    def talks_within_layers(self) -> bool:
-        return self.tp * self.cp * self.ep * self.etp > 1
 
     def micro_batches(self, world: int) -> int:
         """That each rank runs in a step. Under an uneven split, some ranks' last one is spare."""
         return math.ceil(self.global_batch_size // self.micro_batch_size / self.dp(world))
 
-    @classmethod
-    def of(cls, cfg: Config) -> "Settings":
-        """A program's own `Config` may still leave these open, and then gets the values above."""
-        return cls(**{name: value for name, value in vars(cfg).items() if value is not None})
+    @property
+    def stage_of(self) -> tuple[int, ...]:
+        """The pipeline stage of each chunk of layers."""
+        return parallel.placement(one_micro_batch(self.schedule, self.pp, self.virtual_stages))
+
+    @property
+    def has_weight_passes(self) -> bool:
+        schedule = one_micro_batch(self.schedule, self.pp, self.virtual_stages)
+        return any(action.kind == "W" for actions in schedule for action in actions)
+
+
+@functools.lru_cache(maxsize=256)
+def one_micro_batch(name: str, pp: int, virtual: int) -> parallel.Schedule:
+    """The shortest form of a schedule, which already shows its chunks and its kinds of passes."""
+    return parallel.make_schedule(name, pp, 1, virtual)
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
@@ -249,7 +237,9 @@ def _kind(name: str) -> tuple[Any, tuple[str, ...] | None]:
     hint = FIELDS[name].type
     if type(None) in typing.get_args(hint):
         hint = typing.get_args(hint)[0]
-    return (str, typing.get_args(hint)) if typing.get_origin(hint) is Literal else (hint, None)
+    if typing.get_origin(hint) is Literal:
+        return str, typing.get_args(hint)
+    return hint, FIELDS[name].metadata["choices"]
 
 
 class Parser(argparse.ArgumentParser):

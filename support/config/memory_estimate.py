@@ -20,7 +20,7 @@ import torch
 import parallel
 from model import ModelConfig, Transformer
 from support.config.constraints import divisors
-from support.config.flags import Settings
+from support.config.flags import Config
 from support.config.gpu_specs import room_for_tensors
 from support.errors import UsageError
 
@@ -42,6 +42,7 @@ class _Kind(NamedTuple):
     of_expert: bool
     by_muon: bool
     frozen: bool
+    only_in_matmuls: bool
 
 
 @functools.lru_cache(maxsize=8)
@@ -51,42 +52,44 @@ def _sample(shape: ModelConfig) -> list[Counter[_Kind]]:
     counts: list[Counter[_Kind]] = [Counter() for _ in net.layers]
     for count, layer in zip(counts, net.layers, strict=True):
         for path, param in layer.named_parameters():
-            by_muon = vars(param)["shard"].role in ("input", "output")
-            kind = _Kind(".experts." in path, by_muon, not param.requires_grad)
+            shard = vars(param)["shard"]
+            by_muon, frozen = shard.role in ("input", "output"), not param.requires_grad
+            kind = _Kind(".experts." in path, by_muon, frozen, shard.only_in_matmuls)
             count[kind] += param.numel()
     return counts
 
 
 @functools.lru_cache(maxsize=4096)
 def stage_contents(
-    shape: ModelConfig, pp: int, virtual: int, stage: int
+    shape: ModelConfig, stage_of: tuple[int, ...], stage: int
 ) -> tuple[int, Counter[_Kind]]:
     """The layers and the parameters of a whole pipeline stage."""
-    chunks = parallel.split_layers(shape.n_layer, pp * virtual)[stage::pp]
-    layers = [layer for chunk in chunks for layer in chunk]
+    chunks = zip(parallel.split_evenly(shape.n_layer, len(stage_of)), stage_of, strict=True)
+    layers = [layer for chunk, its_stage in chunks if its_stage == stage for layer in chunk]
     total: Counter[_Kind] = Counter()
     for layer in layers:
         experts = shape.n_expert if layer in shape.expert_layers else 0
         one_layer = dataclasses.replace(shape, n_layer=1, moe_every=1, n_expert=experts)
         embedding, *blocks, head = _sample(one_layer)
         total = sum(blocks, total)
-    if stage == 0:
+    if stage == stage_of[0]:
         total += embedding
-    if stage == pp - 1 and not (stage == 0 and shape.tie_embeddings):
+    if stage == stage_of[-1] and not (stage == stage_of[0] and shape.tie_embeddings):
         total += head
     return len(layers), total
 
 
-def _widths(cfg: Settings) -> tuple[int, int]:
+def _widths(cfg: Config) -> tuple[int, int]:
     """Bytes in a number: of the weights, and of the matmuls."""
     matmul = getattr(torch, cfg.dtype).itemsize
     return max(4, matmul), matmul
 
 
-def least_need(cfg: Settings, shape: ModelConfig, world: int, stage: int) -> Need:
+def least_need(cfg: Config, shape: ModelConfig, world: int, stage: int) -> Need:
     (master, matmul), ranks = _widths(cfg), world // cfg.pp
     state = snapshot = 0.0
-    n_layers, parameters = stage_contents(shape, cfg.pp, cfg.virtual_stages, stage)
+    stage_of = cfg.stage_of
+    n_layers, parameters = stage_contents(shape, stage_of, stage)
     for kind, count in parameters.items():
         split = cfg.ep * cfg.etp if kind.of_expert else cfg.tp
         share = count / ranks * math.gcd(cfg.optimizer_instances, ranks // split)
@@ -97,17 +100,16 @@ def least_need(cfg: Settings, shape: ModelConfig, world: int, stage: int) -> Nee
         state += share * (gradients * rounded + moments * master)
         if cfg.shard_weights:
             state += share * (master + gradients * summed)
+        elif kind.only_in_matmuls and matmul < master:  # only the share is in float32
+            state += share * master + count / split * (matmul + gradients * summed)
         else:
-            cast = matmul if matmul < master else 0
-            state += count / split * (master + gradients * summed + cast)
+            state += count / split * (master + gradients * summed)
         snapshot += count / ranks * (1 + moments) * master
-    if shape.tie_embeddings and cfg.pp > 1 and stage in (0, cfg.pp - 1):  # the two ends share it
-        table = shape.vocab_size * shape.n_embd / ranks * master
+    ends = sorted({stage_of[0], stage_of[-1]})
+    if shape.tie_embeddings and stage in ends[1:]:  # the other end saves the table
         one_layer = dataclasses.replace(shape, n_layer=1, moe_every=1, n_expert=0)
         moments = 0 if any(kind.frozen for kind in _sample(one_layer)[0]) else 2
-        snapshot -= (1 + moments) / 2 * table
-        shared = moments + (moments > 0 and cfg.bitwise and master == 4)
-        state -= 0 if cfg.shard_weights else shared / 2 * table * cfg.optimizer_instances
+        snapshot -= (1 + moments) * shape.vocab_size * shape.n_embd / ranks * master
 
     # The backward pass needs each layer's input, and the two halves of its SwiGLU.
     per_token = shape.n_embd * master + (0 if cfg.recompute else 2 * shape.ffn_hidden * matmul)
@@ -120,7 +122,7 @@ def least_need(cfg: Settings, shape: ModelConfig, world: int, stage: int) -> Nee
 # --- The default micro-batch ---------------------------------------------------------------------
 
 
-def likely_peak(cfg: Settings, shape: ModelConfig, world: int, old_gpu: bool = False) -> float:
+def likely_peak(cfg: Config, shape: ModelConfig, world: int, old_gpu: bool = False) -> float:
     """An estimate of the tensors on the fullest GPU. A test holds it to `tools.plan`'s count."""
     master, matmul = _widths(cfg)
     width, attention = shape.n_embd, (shape.n_head + shape.n_kv_head) * shape.head_dim
@@ -136,33 +138,49 @@ def likely_peak(cfg: Settings, shape: ModelConfig, world: int, old_gpu: bool = F
     block += scores
     rows = shape.vocab_size / cfg.tp
     head = 2 * rows + 2 * min(rows, 8192) * master + 3 * width * master
-    table = rows * width * master  # its gradient
-    if cfg.shard_weights:  # and the gathered table, which is a master copy if it is looked up too
-        is_master = shape.tie_embeddings or cfg.bitwise
-        table = rows * width * (2 * master + matmul if is_master else 2 * matmul)
+    # The table's gradient comes in blocks while the logits go, and is then joined. The rows are
+    # cast if they are looked up too, and ZeRO-3 gathers them and sums their gradient at once.
+    gathered = master if shape.tie_embeddings else matmul
+    table = rows * width * (gathered * cfg.shard_weights + matmul * (gathered > matmul))
+    table_grad = rows * width * (gathered + (master if cfg.shard_weights else gathered))
 
-    micro, virtual = cfg.micro_batch_size, cfg.virtual_stages
-    n_micro = cfg.micro_batches(world)
-    tokens, peaks = micro * cfg.seq_len / cfg.cp, []
-    for stage in range(cfg.pp):
-        ahead = (cfg.pp - stage + (virtual - 1) * cfg.pp) / virtual
-        alive = n_micro if cfg.schedule == "gpipe" else min(n_micro, ahead)
-        n_layers, _ = stage_contents(shape, cfg.pp, virtual, stage)
+    n_micro, stage_of = cfg.micro_batches(world), cfg.stage_of
+    tokens, peaks = cfg.micro_batch_size * cfg.seq_len / cfg.cp, []
+    few = min(n_micro, 2 * cfg.pp + 2)  # a pipeline repeats itself, unless it keeps them all alive
+    for stage, (alive, waiting) in enumerate(_held(cfg.schedule, cfg.pp, few, cfg.virtual_stages)):
+        alive = n_micro if alive == few else alive
+        n_layers, _ = stage_contents(shape, stage_of, stage)
         kept = alive * n_layers * (width * master / cfg.tp if cfg.recompute else block)
         in_backward = block * (1.5 if cfg.recompute else 0.5) + 2 * scores
-        if cfg.schedule == "zero-bubble":  # the matmuls' inputs and gradients wait for their W
-            kept += 0.8 * block * n_layers * min(n_micro - 1, stage)
+        if cfg.has_weight_passes:  # the matmuls' inputs and gradients wait for their W
+            kept += 0.8 * block * n_layers * waiting
             in_backward += 0.8 * block * n_layers if cfg.recompute else 0
         moments = [in_backward * tokens]
-        if stage == cfg.pp - 1:
-            kept += 2 * rows * (alive - 1) if cfg.schedule == "gpipe" and not cfg.recompute else 0
-            moments.append(head * tokens + table)
+        if stage == stage_of[-1]:
+            kept += 2 * rows * (alive - 1) if alive == n_micro and not cfg.recompute else 0
+            moments.append(table + max(head * tokens, table_grad))
         peaks.append(least_need(cfg, shape, world, stage).state + kept * tokens + max(moments))
     return max(peaks)
 
 
+@functools.lru_cache(maxsize=1024)
+def _held(name: str, pp: int, n_micro: int, virtual: int) -> list[tuple[float, float]]:
+    """At each stage's fullest moment, the micro-batches that wait for their B, and for their W."""
+    stages = []
+    for actions in parallel.make_schedule(name, pp, n_micro, virtual):
+        has_w, n_chunks = any(a.kind == "W" for a in actions), len({a.chunk for a in actions})
+        done, moments = Counter[str](), []
+        for action in actions:
+            done[action.kind] += 1
+            if action.kind == "F":
+                moments.append((done["F"] - done["B"], done["B"] - done["W"] if has_w else 0))
+        alive, waiting = max(moments, key=sum)
+        stages.append((alive / n_chunks, waiting / n_chunks))
+    return stages
+
+
 def default_micro_batch(
-    cfg: Settings, shape: ModelConfig, world: int, gpu: float | None, old_gpu: bool = False
+    cfg: Config, shape: ModelConfig, world: int, gpu: float | None, old_gpu: bool = False
 ) -> int:
     """Of the sizes that waste little when the batch is dealt out, the largest that sits well in a
     CPU's cache or on a GPU, leaves enough micro-batches to fill a pipeline, and fits a `gpu` of so
@@ -206,7 +224,7 @@ def machine_limits() -> Iterator[tuple[float, str]]:
                         yield int(file.read_text()) + swap, "this job's cgroup allows"
 
 
-def check_memory(cfg: Settings, shape: ModelConfig, world: int, gpu: float | None) -> None:
+def check_memory(cfg: Config, shape: ModelConfig, world: int, gpu: float | None) -> None:
     """Refuse a run that cannot fit on the `gpu`, in this process, or on this machine."""
     stages = [least_need(cfg, shape, world, stage) for stage in range(cfg.pp)]
     if gpu is not None:
@@ -227,7 +245,7 @@ def check_memory(cfg: Settings, shape: ModelConfig, world: int, gpu: float | Non
         _refuse(cfg, world, together, who, there_is, source)
 
 
-def _refuse(cfg: Settings, world: int, need: Need, who: str, there_is: float, source: str) -> None:
+def _refuse(cfg: Config, world: int, need: Need, who: str, there_is: float, source: str) -> None:
     if sum(need) <= there_is:
         return
     split = "--tp or --pp" + (" or --ep" if cfg.n_expert else "")

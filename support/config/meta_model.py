@@ -36,8 +36,14 @@ def outline(shape: ModelConfig, seq_len: int) -> Transformer:
 
 
 @functools.lru_cache(maxsize=4)
-def active_parameters(shape: ModelConfig, seq_len: int) -> int:
-    return outline(shape, seq_len).count_parameters(active=True)
+def count_parameters(shape: ModelConfig, seq_len: int, active: bool = False) -> int:
+    """All of them, or with `active` only those that one token meets."""
+    net = outline(shape, seq_len)
+    parameters = set(net.parameters())
+    for module in net.modules():
+        if active and isinstance(module, MixtureOfExperts):
+            parameters -= set(module.experts[shape.moe_top_k :].parameters())
+    return sum(param.numel() for param in parameters)
 
 
 def check_experts_can_be_split(net: Transformer) -> None:
@@ -45,7 +51,7 @@ def check_experts_can_be_split(net: Transformer) -> None:
     for module in net.modules():
         if isinstance(module, MixtureOfExperts):
             for shard in parallel.shards_of(module.experts):
-                if shard.role == "stock":
+                if shard.role == "plain":
                     raise UsageError(
                         f"{shard.name} is inside an expert, which only some ranks hold: declare "
                         "it with setup.parameter, like the expert's matrices, or use --ep 1 --etp 1"

@@ -12,7 +12,7 @@ import torch
 import checkpoint
 from model import ModelConfig
 from support.config.constraints import Freedom, check_settings, past_limits, with_defaults
-from support.config.flags import SHAPE, Config, Settings, dashed
+from support.config.flags import SHAPE, Config, dashed
 from support.config.memory_estimate import check_memory, default_micro_batch
 from support.config.meta_model import check_experts_can_be_split, outline
 from support.config.saved_shape import is_new_field, read_shape
@@ -26,15 +26,9 @@ from support.runtime.devices import check_compiler, fit_hardware, gpu_memory, ha
 class Plan(NamedTuple):
     """Everything that is decided, and checked, before any rank talks to another."""
 
-    cfg: Settings
+    cfg: Config
     shape: ModelConfig
     data: Data
-
-    @property
-    def validation_windows(self) -> list[int]:
-        """How many an evaluation reads of each source."""
-        wanted = max(1, self.cfg.eval_tokens // self.cfg.seq_len) if self.cfg.eval_tokens else 2**63
-        return [min(wanted, each.val.n_windows(self.cfg.seq_len)) for each in self.data.corpora]
 
 
 def newest_manifest(folder: str | None) -> dict[str, Any]:
@@ -91,7 +85,7 @@ def with_shape(cfg: Config, shape: ModelConfig) -> Config:
 
 def settle(
     cfg: Config, inherited: ModelConfig | None, world: int, gpu: float | None, old_gpu: bool = False
-) -> tuple[Settings, ModelConfig]:
+) -> tuple[Config, ModelConfig]:
     """Choose all that is left open in settings which can be built. A GPU has `gpu` bytes."""
     cfg = with_defaults(cfg)
     shape = inherited or _new_shape(cfg)
@@ -100,9 +94,8 @@ def settle(
         min_lr=cfg.lr / 10 if cfg.min_lr is None else cfg.min_lr,
         init_std=(3 * shape.n_embd) ** -0.5 if cfg.init_std is None else cfg.init_std,
     )
-    settings = Settings.of(cfg)
-    micro = cfg.micro_batch_size or default_micro_batch(settings, shape, world, gpu, old_gpu)
-    return dataclasses.replace(settings, micro_batch_size=micro), shape
+    micro = cfg.micro_batch_size or default_micro_batch(cfg, shape, world, gpu, old_gpu)
+    return dataclasses.replace(cfg, micro_batch_size=micro), shape
 
 
 def check_model(cfg: Config, shape: ModelConfig) -> None:

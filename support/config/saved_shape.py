@@ -1,4 +1,4 @@
-"""A model's shape in a checkpoint's manifest, and the format that it needs."""
+"""A model's shape in a checkpoint's manifest."""
 
 import dataclasses
 from typing import Any
@@ -6,25 +6,11 @@ from typing import Any
 from checkpoint import CheckpointError
 from model import ModelConfig
 
-_FORMAT_1 = (
-    "vocab_size n_layer n_head n_kv_head n_embd ffn_hidden tie_embeddings n_expert moe_top_k "
-    "moe_every rope_theta norm_eps"
-)
-_FORMAT_2 = (
-    "moe_norm_gates head_width qk_norm qkv_bias rope_factor rope_context rope_low_turns "
+# The fields that a release may have left out of a manifest, where they had their defaults.
+_OPTIONAL = (
+    "moe_norm_gates head_width head_dim qk_norm qkv_bias rope_factor rope_context rope_low_turns "
     "rope_high_turns"
 )
-
-
-def write_shape(shape: ModelConfig) -> dict[str, Any]:
-    """The manifest's "format" and "model". Format 2's fields are left out where they have their
-    defaults, so that a model which uses none of them stays readable as format 1."""
-    fields = {}
-    for field in dataclasses.fields(shape):
-        value = getattr(shape, field.name)
-        if value != field.default or field.name not in _FORMAT_2.split():
-            fields[field.name] = value
-    return {"format": 1 if set(fields) <= set(_FORMAT_1.split()) else 2, "model": fields}
 
 
 def read_shape(manifest: dict[str, Any]) -> ModelConfig:
@@ -42,4 +28,4 @@ def read_shape(manifest: dict[str, Any]) -> ModelConfig:
 
 def is_new_field(name: str, manifest: dict[str, Any]) -> bool:
     """Whether the model.py that wrote the checkpoint did not have it."""
-    return name not in (*manifest["model"], *_FORMAT_1.split(), *_FORMAT_2.split(), "head_dim")
+    return name not in (*manifest["model"], *_OPTIONAL.split())

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from support.config.flags import Config, Parser, Settings, dashed, underscores_to_dashes
+from support.config.flags import Config, Parser, dashed, underscores_to_dashes
 from support.data.dataset import Data
 from support.runtime.devices import why_not_the_gpus
 
 
-def warnings_for(cfg: Settings, given: dict[str, Any], world: int) -> Iterator[str]:
+def warnings_for(cfg: Config, given: dict[str, Any], world: int) -> Iterator[str]:
     """One line for each, from a plan's settings and those that the user gave."""
     if (
         given.get("device", "auto") == "auto"
@@ -44,7 +44,7 @@ def repeated_sources(data: Data, epochs: list[float]) -> Iterator[str]:
         yield f"the run passes over {', '.join(often)}: lower the weight in --mix, or add data"
 
 
-def _about_learning(cfg: Settings) -> Iterator[str]:
+def _about_learning(cfg: Config) -> Iterator[str]:
     if cfg.warmup_steps > cfg.steps:
         yield (
             f"the run ends at step {cfg.steps} of {cfg.warmup_steps} of warm-up, and never reaches "
@@ -67,7 +67,7 @@ def _about_learning(cfg: Settings) -> Iterator[str]:
         )
 
 
-def _idle_flags(cfg: Settings, world: int) -> dict[str, str]:
+def _idle_flags(cfg: Config, world: int) -> dict[str, str]:
     """The flags that nothing in this run reads, and why."""
     idle: dict[str, str] = {}
     if not cfg.n_expert:

@@ -68,11 +68,6 @@ def _require(path: Path, files: list[Path]) -> list[Path]:
     return files
 
 
-def list_files(path: Path) -> list[Path]:
-    """A file, or a folder's files that are not hidden, in an order that every system agrees on."""
-    return _once(_require(path, _walk(path)))
-
-
 def _named(file: Path, pattern: str) -> bool:
     return bool(re.fullmatch(pattern, file.name.lower()))
 

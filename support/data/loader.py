@@ -1,15 +1,16 @@
 """Reading the sequences that a rank asks for, one step ahead."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from support.config.resolve import Plan
-from support.data.dataset import Tokens
+from checkpoint import Ranks
+from support.config.flags import Config
+from support.data.dataset import Corpus, Data, Tokens
 from support.data.order import Order
 from support.errors import UsageError, user_errors
 
@@ -22,14 +23,16 @@ class Sequences(NamedTuple):
 
 
 class Loader:
-    """A rank that cannot read its windows gets padding and sets `error`. Raising it at once would
-    leave the other ranks waiting."""
+    """All ranks make the same calls. If one cannot read its windows, all raise its error."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._cfg, self._corpora = plan.cfg, plan.data.corpora
-        self.order = Order(self._corpora, plan.cfg.seq_len, None)
+    def __init__(self, cfg: Config, data: Data, ranks: Ranks) -> None:
+        self._cfg, self._corpora, self._ranks = cfg, data.corpora, ranks
+        self.order = Order(self._corpora, cfg.seq_len, None)
         self._masked = any(corpus.train.masked for corpus in self._corpora)
-        self.error: UsageError | None = None
+        # How many windows an evaluation reads of each source, and of all of them.
+        wanted = max(1, cfg.eval_tokens // cfg.seq_len) if cfg.eval_tokens else 2**63
+        self.val_windows = [min(wanted, each.val.n_windows(cfg.seq_len)) for each in self._corpora]
+        self.n_validation = sum(self.val_windows)
         self._reader = ThreadPoolExecutor(1, "data-reader")
         self._ahead: dict[bytes, Future] = {}  # by the samples that it reads
 
@@ -40,10 +43,10 @@ class Loader:
     def training(self, samples: np.ndarray) -> Sequences:
         """The sequences with these numbers, which count from the start of the run."""
         ahead = self._ahead.get(samples.tobytes())
-        sequences, self.error = ahead.result() if ahead else self._read_training(samples)
+        sequences, error = ahead.result() if ahead else self._read_training(samples)
         following = samples + self._cfg.global_batch_size
         self._ahead = {following.tobytes(): self._reader.submit(self._read_training, following)}
-        return sequences
+        return self._if_all_have_read(sequences, error)
 
     def _read_training(self, samples: np.ndarray) -> tuple[Sequences, UsageError | None]:
         sources, windows = self.order.locate(samples, self._cfg.seed)
@@ -51,13 +54,17 @@ class Loader:
         wanted = [(self._corpora[s].train, some, windows[some]) for s, some in rows.items()]
         return self._read(wanted, len(samples), self._masked)
 
-    def validation(self, tokens: Tokens, numbers: np.ndarray, stop: int) -> Sequences:
+    def validation_batches(self) -> Iterator[tuple[Corpus, int, int]]:
+        """The source, the first window and the size of each global batch of an evaluation."""
+        size = self._cfg.global_batch_size
+        for corpus, stop in zip(self._corpora, self.val_windows, strict=True):
+            yield from ((corpus, first, min(size, stop - first)) for first in range(0, stop, size))
+
+    def validation(self, source: Corpus, numbers: np.ndarray, stop: int) -> Sequences:
         """The windows with these numbers. Those from `stop` on are padding."""
         real = np.flatnonzero(numbers < stop)
-        sequences, self.error = self._read(
-            [(tokens, real, numbers[real])], len(numbers), tokens.masked
-        )
-        return sequences
+        wanted = [(source.val, real, numbers[real])]
+        return self._if_all_have_read(*self._read(wanted, len(numbers), source.val.masked))
 
     def _read(
         self, wanted: list[tuple[Tokens, np.ndarray, np.ndarray]], n_rows: int, masked: bool
@@ -79,9 +86,7 @@ class Loader:
         tensors = torch.from_numpy(windows), torch.from_numpy(scored)
         return Sequences(*tensors, [starts.get(row, []) for row in range(n_rows)], masked), error
 
-    def first_error(self, group: Any) -> UsageError:
-        """That of the lowest rank that has one. All ranks of `group` call this together."""
-        errors: list[Any] = [self.error] * (group.size() if group else 1)
-        if group:
-            dist.all_gather_object(errors, self.error, group)
-        return next(error for error in errors if error)
+    def _if_all_have_read(self, sequences: Sequences, error: UsageError | None) -> Sequences:
+        if any(self._ranks.vote(error is not None)):
+            raise next(filter(None, self._ranks.together(lambda: error)))
+        return sequences

@@ -1,18 +1,133 @@
-"""What a --bitwise run's bits depend on, and the digest of its state."""
+"""--bitwise: sums that do not depend on their order, what else the bits depend on, and the digest.
 
+Floating-point addition rounds, so (a + b) + c is not a + (b + c). A micro-batch gives the same bits
+on whichever rank it runs, but each layout adds the micro-batches up in another order. Apart from
+tp, cp and etp, which cut up the micro-batch itself, that is all that differs. If no addition
+rounds, the order does not matter. So each term of a gradient is first rounded to a multiple of
+2^-40, and then added in float64, whose 53 bits hold every such multiple below 2^13 exactly.
+"""
+
+import functools
 import hashlib
+import math
+import operator
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from checkpoint import Box, Checkpointer
+import parallel
+from checkpoint import Box, Ranks
+from model import MixtureOfExperts, Transformer
 from support.config.flags import Config, dashed
 
 FLAGS = ("micro_batch_size", "tp", "cp", "etp", "dtype", "compile")
+MAX_USES = 16  # how often one forward pass may use the same weight
+_BLOCK = (
+    64  # kernels may round a tensor's last few elements differently, so shares are cut at these
+)
 _PIECE = 1 << 20  # elements that are hashed at a time
+
+
+def make_sums_exact(net: Transformer, cfg: Config) -> Callable[..., parallel.Bucket]:
+    """Prepare the model, and return what makes its buckets. This is the book's only call here."""
+    for module in net.modules():
+        if isinstance(module, MixtureOfExperts):
+            module.run = _run_experts_by_sender
+    # A gradient gets a term for each micro-batch, tp rank and cp rank, at each use of its weight.
+    n_micro = cfg.global_batch_size // cfg.micro_batch_size
+    return functools.partial(ExactBucket, max_terms=n_micro * cfg.tp * cfg.cp * MAX_USES)
+
+
+class ExactBucket(parallel.Bucket):
+    """During a step `my_grads` is the float64 sum, and after `finish_sum` it is that, rounded."""
+
+    SHARD_ALIGNMENT = PART_ALIGNMENT = _BLOCK
+
+    def __init__(self, shards: list[parallel.Shard], *args: Any, max_terms: int) -> None:
+        super().__init__(shards, *args)
+        self._max_terms, self.grads = max_terms, self.grads.to(torch.float64)
+        self._sums = self.grads[0 if self.zero3 else self.sharers.rank]
+        self._rounded = self.my_grads = self._sums.to(self.my_weights.dtype)
+        self.shares = [self._share_of(shard) for shard in shards]
+        for share in self.shares:
+            # Each use of a matrix gives a term of its own, as it does where there are W passes.
+            share.shard.share, share.shard.postpone = share, operator.call
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        self.my_grads = self._sums
+
+    def add(self, shard: parallel.Shard, term: Tensor) -> None:
+        """A term that could take the sum out of the exact range makes it NaN, and so every layout
+        skips that step, and says so."""
+        multiples = (
+            term.contiguous().mul_(2.0**40).round_()
+        )  # this loses nothing else, in any dtype
+        lowest, highest = multiples.aminmax()
+        fits = torch.maximum(-lowest, highest).double() < 2.0**53 / self._max_terms
+        multiples.view(-1)[:1].masked_fill_(~fits, math.nan)
+        super().add(shard, multiples.mul_(2.0**-40))
+
+    def finish_sum(self) -> None:
+        super().finish_sum()
+        self.my_grads = self._rounded.copy_(self._sums)
+
+    def squares(self) -> list[Tensor]:
+        """No layout cuts a block, so within one a fixed order is enough."""
+        terms: list[Tensor] = []
+        for piece in self.my_grads.split(1 << 22):
+            sums = piece.view(-1, _BLOCK).square()
+            while sums.shape[1] > 1:
+                sums = torch.add(*sums.chunk(2, dim=1))
+            terms += exact_pieces(sums).sum((1, 2))
+        return terms
+
+
+def exact_pieces(x: Tensor) -> Tensor:
+    """For the loss and the norm, which have no fixed range: (...) -> (6, ...) pieces that add up to
+    x. Each has 20 bits of it, so up to 2^33 of the same piece add up exactly."""
+    pieces, rest = [], x.double()
+    for exponent in range(40, -61, -20):
+        pieces.append((rest / 2.0**exponent).round() * 2.0**exponent)
+        rest = rest - pieces[-1]
+    return torch.stack(pieces)
+
+
+def _run_experts_by_sender(experts: Sequence, tokens: Tensor, counts: list[list[int]]) -> Tensor:
+    """Each sender's tokens on their own, as they would run without --ep."""
+    results = []
+    for some, of_sender in zip(tokens.split([*map(sum, counts)]), counts, strict=True):
+        run = functools.partial(parallel.run_experts, experts, counts=[of_sender])
+        results.append(_in_own_graph(run, some))
+    return torch.cat(results)
+
+
+def _in_own_graph(function: Callable, x: Tensor) -> Tensor:
+    """`function(x)` with a backward pass of its own. Within one backward pass, autograd adds up all
+    that reaches a parameter before we could round any of it."""
+    leaf = x.detach().requires_grad_(x.requires_grad)
+    return _OwnGraph.apply(x, (leaf, function(leaf)))
+
+
+class _OwnGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, graph: tuple[Tensor, Tensor]) -> Tensor:
+        ctx.graph = graph
+        return graph[1].detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        (leaf, y), ctx.graph = ctx.graph, None
+        with torch.enable_grad():
+            (y * dy).sum().backward()
+        return leaf.grad, None
+
+
+# --- What the bits depend on, and the digest -----------------------------------------------------
 
 
 def _processor(cfg: Config) -> str:
@@ -58,7 +173,7 @@ def _hash_of(box: Box) -> int:
     return total
 
 
-def digest(boxes: list[Box], ranks: Checkpointer) -> str:
+def digest(boxes: list[Box], ranks: Ranks) -> str:
     """The sum of a hash of each element's name, place and bits. It is a sum of integers, so it does
     not matter which rank has which element. All ranks call this together."""
     return f"{sum(ranks.together(lambda: sum(map(_hash_of, boxes)))) % 2**64:016x}"

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from support.config.flags import Config, Settings
-from support.config.meta_model import outline
+from support.config.flags import Config
+from support.config.meta_model import count_parameters, outline
 from support.config.resolve import Plan
 
 
@@ -56,7 +56,7 @@ class Console:
             self.say("  ".join([f"[{bar}]", *parts])[: shutil.get_terminal_size()[0] - 1], end="")
 
 
-def uneven_split(cfg: Settings, world: int) -> str | None:
+def uneven_split(cfg: Config, world: int) -> str | None:
     """What it wastes, if the replicas do not divide the micro-batches."""
     total, dp, each = (
         cfg.global_batch_size // cfg.micro_batch_size,
@@ -84,7 +84,8 @@ def _describe_data(plan: Plan, epochs: list[float]) -> Iterator[str]:
 def describe_run(plan: Plan, held: list[int], epochs: list[float]) -> str:
     cfg, shape, _ = plan
     dp, whole = cfg.dp(len(held)), outline(shape, cfg.seq_len)
-    experts = f", {cfg.n_expert} experts ({whole.count_parameters(active=True):,} active)"
+    total, active = (count_parameters(shape, cfg.seq_len, active) for active in (False, True))
+    experts = f", {cfg.n_expert} experts ({active:,} active)"
     layout = (
         f"dp {dp} x " + (f"cp {cfg.cp} x " if cfg.cp > 1 else "") + f"tp {cfg.tp} x pp {cfg.pp}"
     )
@@ -92,13 +93,13 @@ def describe_run(plan: Plan, held: list[int], epochs: list[float]) -> str:
     layout += f", ep {cfg.ep} x etp {cfg.etp}" if cfg.n_expert else ""
     layout += ", ZeRO-3" if cfg.shard_weights else ""
     trainable = sum(param.numel() for param in whole.parameters() if param.requires_grad)
-    frozen = f" ({trainable:,} trainable)" if trainable < whole.count_parameters() else ""
+    frozen = f" ({trainable:,} trainable)" if trainable < total else ""
     per_rank = " to ".join(f"{count:,}" for count in sorted({min(held), max(held)}))
     waste = f"        {text}\n" if (text := uneven_split(cfg, len(held))) else ""
     dtype = cfg.dtype + (f", bitwise in micro-batches of {cfg.micro_batch_size}" * cfg.bitwise)
     passes = "" if cfg.mix else f" ({epochs[0]:.2f} epochs)"
     return (
-        f"model   {whole.count_parameters():,} parameters{frozen}: {cfg.n_layer} layers of "
+        f"model   {total:,} parameters{frozen}: {cfg.n_layer} layers of "
         f"width {cfg.n_embd}, vocabulary {shape.vocab_size:,}{experts if cfg.n_expert else ''}\n"
         f"layout  {layout} on {cfg.device}, {dtype}; {per_rank} parameters per rank\n{waste}"
         f"{''.join(_describe_data(plan, epochs))}"

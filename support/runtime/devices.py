@@ -3,12 +3,11 @@
 import contextlib
 import ctypes
 import dataclasses
-import functools
+import itertools
 import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import parallel
-from model import Block, MixtureOfExperts, Transformer
+from checkpoint import Ranks
+from model import Attention, Block, Head, Norm, SwiGLU, Transformer
 from support.config.flags import Config
+from support.data.dataset import Data
 from support.errors import UsageError
 
 _LARGE_MESSAGE = 1 << 24  # elements
@@ -122,7 +123,7 @@ def uses_nccl(cfg: Config) -> bool:
 
 
 def start_mesh(cfg: Config, threads: int | None = None) -> parallel.Mesh:
-    """Set this process up for its device, and join its groups. Call `parallel.connect` first.
+    """Set this process up for its device, and join its groups. Call `joining.connect` first.
     `threads` is what a --bitwise run has used so far."""
     _check_ranks_chose_alike(cfg)
     _use_the_cpu_well(cfg, threads)
@@ -141,28 +142,17 @@ def start_mesh(cfg: Config, threads: int | None = None) -> parallel.Mesh:
         # Without this, NCCL may run two groups' collectives in another order than we issue them.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    mesh = lay_out(cfg, rank, world, device, lambda ranks: dist.new_group(ranks, timeout, backend))
+    mesh = parallel.build_mesh(
+        cfg, rank, world, device, lambda r: dist.new_group(r, timeout, backend)
+    )
     if uses_nccl(cfg):
         open_communicators(mesh, cfg)
     return mesh
 
 
-def lay_out(
-    cfg: Config, rank: int, world: int, device: torch.device, new_group: Callable
-) -> parallel.Mesh:
-    return parallel.build_mesh(
-        rank,
-        world,
-        device,
-        new_group,
-        tp=cfg.tp,
-        cp=cfg.cp,
-        pp=cfg.pp,
-        ep=cfg.ep,
-        etp=cfg.etp,
-        optimizer_instances=cfg.optimizer_instances,
-        shard_weights=cfg.shard_weights,
-    )
+def all_ranks(mesh: parallel.Mesh) -> Ranks:
+    """The default group, which is gloo on every device."""
+    return Ranks(dist.group.WORLD if mesh.world.size > 1 else None)
 
 
 def _check_ranks_chose_alike(cfg: Config) -> None:
@@ -187,7 +177,7 @@ def groups_of_a_step(mesh: parallel.Mesh, cfg: Config) -> list[parallel.Group]:
     """One for each communicator on which a step calls a collective."""
     replicas = [mesh.of_split, mesh.of_whole]
     replicas += [mesh.of_tied] * cfg.tie_embeddings + [mesh.of_expert] * bool(cfg.n_expert)
-    groups = [mesh.world, mesh.tp, mesh.cp, mesh.ep, *[mesh.etp] * (cfg.optimizer == "muon")]
+    groups = [mesh.tp, mesh.cp, mesh.ep, *[mesh.etp] * (cfg.optimizer == "muon")]
     groups += [group for each in replicas for group in (each.sharers, each.copies)]
     return list({group.handle: group for group in groups if group.size > 1}.values())
 
@@ -199,15 +189,13 @@ def open_communicators(mesh: parallel.Mesh, cfg: Config) -> None:
     for group in groups_of_a_step(mesh, cfg):
         for size in 1, _LARGE_MESSAGE // group.size:
             rows = torch.zeros(group.size, size, device=mesh.device)
-            for collective in group.all_reduce, group.all_gather, group.reduce_scatter:
-                collective(rows)()
+            for start in group.start_all_reduce, group.start_all_gather, group.start_reduce_scatter:
+                start(rows).wait()
             if group.handle is mesh.ep.handle:
-                group.all_to_all(torch.empty_like(rows), rows)()
-    ring = cfg.schedule == "interleaved"  # the last stage talks to the first
+                group.start_all_to_all(torch.empty_like(rows), rows, None, None).wait()
     pp, x = mesh.pp, torch.zeros(1, device=mesh.device)
-    for stage in range(pp.size if ring and pp.size > 1 else pp.size - 1):
-        following = (stage + 1) % pp.size
-        for source, target in (stage, following), (following, stage):
+    for one, other in dict.fromkeys(itertools.pairwise(mesh.stage_of)):
+        for source, target in [(one, other), (other, one)] if one != other else []:
             if pp.rank == source:
                 dist.send(x, group=pp.handle, group_dst=target)
             elif pp.rank == target:
@@ -220,22 +208,29 @@ def send(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device)
 
 
-@functools.cache
-def fuse(function: Callable) -> Callable:
-    """torch.compile, with room for a function's variants: training or not, and experts' sizes."""
+def compile_layers(net: Transformer, cfg: Config, data: Data) -> None:
+    """Compile each block that is one static graph as a whole; they use the same compilation. Our
+    collectives, postponed gradients and the varying sizes of documents and of experts' batches
+    would break the graph, and there only the element-wise functions are compiled."""
     import torch._dynamo  # takes a second, so only on demand
 
-    torch._dynamo.config.recompile_limit = 64
-    is_loss = function.__module__ == parallel.__name__  # its last block has a size of its own
-    return torch.compile(function, dynamic=False if is_loss else None)
+    torch._dynamo.config.recompile_limit = 64  # training or not, and the experts' sizes
+    is_static = cfg.tp == cfg.cp == 1 and not (cfg.has_weight_passes or cfg.bitwise)
+    is_static = is_static and not data.has_documents
 
+    def visit(module: Any) -> None:
+        is_dense_block = isinstance(module, Block) and isinstance(module.ffn, SwiGLU)
+        if isinstance(module, Norm) or (
+            is_static and (is_dense_block or isinstance(module, Attention))
+        ):
+            return module.compile()
+        for kind, name in (Attention, "rotate"), (SwiGLU, "activation"), (Block, "dropout"):
+            if isinstance(module, kind):
+                setattr(module, name, torch.compile(getattr(module, name)))
+        if isinstance(module, Head):  # its last block of the vocabulary has a size of its own
+            stats = module.softmax_stats
+            module.softmax_stats = torch.compile(lambda *inputs: stats(*inputs), dynamic=False)
+        for child in module.children():
+            visit(child)
 
-def compile_blocks(net: Transformer, cfg: Config) -> None:
-    """Compile each block that is one static graph as a whole; they share one compilation. Our
-    collectives, the experts' varying sizes and postponed gradients would break the graph."""
-    if cfg.tp == cfg.cp == 1 and cfg.schedule != "zero-bubble" and not cfg.bitwise:
-        for layer in net.layers:
-            if isinstance(layer, Block) and isinstance(layer.ffn, MixtureOfExperts):
-                layer.attention.compile()
-            elif isinstance(layer, Block):
-                layer.compile()
+    visit(net)

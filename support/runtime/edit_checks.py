@@ -1,20 +1,108 @@
-"""Two faults of an edited model that would otherwise change a run in silence."""
+"""Faults of an edited model or schedule that would otherwise change a run in silence."""
 
 import contextlib
 import functools
 import inspect
+import itertools
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import model
-from checkpoint import Checkpointer
+import parallel
+from checkpoint import Ranks
+from support.config.flags import Config
 from support.errors import RunError
 
 _USE_CARRY = "put it in the dict batch.carry, or detach it if no gradient should flow through it"
+
+
+def observers(net: model.Transformer, data_parallel: parallel.DataParallel) -> list[Callable]:
+    """For `Pipeline.observers`."""
+    return [StrayTensors(net).observe, GatheredWeights(net, data_parallel).observe]
+
+
+def checked_schedule(cfg: Config, n_micro: int) -> parallel.Schedule:
+    """`parallel.make_schedule`, if it has each pass once, on its stage, in a possible order."""
+    schedule = parallel.make_schedule(cfg.schedule, cfg.pp, n_micro, cfg.virtual_stages)
+    found = Counter((stage, action) for stage, its in enumerate(schedule) for action in its)
+    for (chunk, stage), micro in itertools.product(enumerate(cfg.stage_of), range(n_micro)):
+        for action in (parallel.Action(kind, chunk, micro) for kind in "FBW"):
+            if (count := found.pop((stage, action), 0)) != 1 and (count or action.kind != "W"):
+                raise RunError(
+                    f"with {n_micro} micro-batches, --schedule {cfg.schedule} gives stage {stage} "
+                    f"{action} {count} times: make_schedule has to list it once"
+                )
+    for stage, action in found:
+        raise RunError(
+            f"with {n_micro} micro-batches, --schedule {cfg.schedule} gives stage {stage} "
+            f"{action}, which is not among its passes: take it out in make_schedule"
+        )
+    try:
+        parallel.timeline(schedule)
+    except ValueError as error:
+        raise RunError(f"{error}: in make_schedule, put each after the one it waits for") from None
+    return schedule
+
+
+class _Unavailable(nn.Parameter):
+    """The class of a parameter whose values are an outdated copy, or have no memory."""
+
+    _HARMLESS = "dim element_size is_floating_point numel requires_grad_ size __len__ __set__"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_metadata = func.__name__ == "__get__" and func.__self__.__name__ not in ("data", "T")
+        if is_metadata or func.__name__ in cls._HARMLESS.split():
+            return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+        raise RuntimeError(
+            "under --shard-weights, and in bfloat16 on several replicas, this parameter has its "
+            "values only while its layer runs: read or change `param.shard.share.weights` instead"
+        )
+
+
+class GatheredWeights:
+    """Under ZeRO-3 or mixed precision, a layer computes with a gathered copy of its weights.
+    Outside the layer, a write to that copy would be lost and a read could be stale or crash. So
+    there the parameter is the float32 original if this rank has all of it. If it does not, touching
+    the parameter is an error."""
+
+    def __init__(self, net: model.Transformer, data_parallel: parallel.DataParallel) -> None:
+        self._whole: list[parallel.Bucket] = []
+        self._states: dict[parallel.Shard, tuple[str, Any, Any]] = {}  # what, inside, outside
+        for bucket in data_parallel.buckets:
+            is_mixed = bucket.weights.dtype != bucket.my_weights.dtype
+            if is_mixed and bucket.sharers.size == 1 and not bucket.zero3:
+                self._whole.append(bucket)
+                originals = bucket.views(bucket.my_weights)
+                for shard, gathered in bucket.views(bucket.weights).items():
+                    self._states[shard] = "data", gathered, originals[shard]
+            elif is_mixed or bucket.zero3:
+                for share in bucket.shares:
+                    self._states[share.shard] = "__class__", nn.Parameter, _Unavailable
+        self._shards_of = {
+            layer: [shard for shard in parallel.shards_of(layer) if shard in self._states]
+            for layer in net.layers
+        }
+        for layer in net.layers:
+            self._switch(layer, is_running=False)
+
+    @contextlib.contextmanager
+    def observe(self, what: Any, batch: Any) -> Iterator[None]:
+        for bucket in self._whole if what == "data" else []:
+            bucket.release()  # the originals may have been changed since the last pass
+        self._switch(what, is_running=True)
+        yield
+        self._switch(what, is_running=False)
+
+    def _switch(self, layer: Any, is_running: bool) -> None:
+        for shard in self._shards_of.get(layer, []):
+            attribute, inside, outside = self._states[shard]
+            setattr(shard.param, attribute, inside if is_running else outside)
 
 
 def attributes(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
@@ -51,7 +139,7 @@ class StrayTensors:
     @contextlib.contextmanager
     def observe(self, what: Any, batch: Any) -> Iterator[None]:
         self._done |= what == "update"
-        if self._done or what not in self._names:
+        if self._done or batch is None:  # not a layer's forward or backward pass
             yield
             return
         self._running = what
@@ -75,7 +163,7 @@ class StrayTensors:
             )
 
 
-def check_buffers_agree(net: model.Transformer, ranks: Checkpointer) -> None:
+def check_buffers_agree(net: model.Transformer, ranks: Ranks) -> None:
     """A checkpoint has one copy of each buffer. All ranks call this together."""
     buffers = {name: x.view(-1).view(torch.uint8) for name, x in net.saved_buffers().items()}
     mine = {name: zlib.crc32(x.cpu().numpy().data) for name, x in buffers.items()}

@@ -5,8 +5,7 @@ import json
 import os
 import socket
 from pathlib import Path
-
-from checkpoint import Checkpointer
+from typing import IO
 
 RESTART_ME = 75  # an exit code (EX_TEMPFAIL): torchrun restarts only workers that have failed
 # A scheduler takes a node away with these. SIGINT and SIGUSR1 are requests to stop the whole job.
@@ -49,10 +48,10 @@ def break_stale_lock(folder: Path, launchers: list[str]) -> None:
         (folder / ".lock").unlink()
 
 
-def sign_lock(saver: Checkpointer, launch: str, launchers: list[str]) -> None:
-    saver.lock_file.truncate(0)
-    saver.lock_file.write(json.dumps({"launch": launch, "launchers": [*{*launchers}]}).encode())
-    saver.lock_file.flush()
+def sign_lock(lock: IO[bytes], launch: str, launchers: list[str]) -> None:
+    lock.truncate(0)
+    lock.write(json.dumps({"launch": launch, "launchers": [*{*launchers}]}).encode())
+    lock.flush()
 
 
 def is_superseded(folder: Path, launch: str) -> bool:

@@ -9,17 +9,16 @@ from typing import Any
 
 import checkpoint
 import parallel
-from checkpoint import Checkpointer, CheckpointError
+from checkpoint import CheckpointError, Manifest, Ranks
 from model import ModelConfig
 from support.config.flags import FIELDS, SHAPE, Config, dashed
 from support.config.meta_model import outline
 from support.config.resolve import Plan, newest_manifest
-from support.config.saved_shape import read_shape, write_shape
+from support.config.saved_shape import read_shape
 from support.data.tokenizer import Tokenizer
 from support.errors import UsageError
 from support.optimizers import torch_optimizer_name
 
-Manifest = dict[str, Any]
 _SOURCES = ("init_from", "branch_from")
 
 
@@ -27,19 +26,19 @@ def describe(plan: Plan, updates: int, skips: int, stage: dict[str, Any]) -> Man
     """The manifest's account of which run this is."""
     cfg, shape, data = plan
     about: Manifest = {
+        "model": vars(shape),
         "config": vars(cfg),
         "data": data.fingerprint,
         "tokenizer": data.tokenizer.about,
     }
     about |= {"torch_optimizer": name} if (name := torch_optimizer_name()) else {}
     about |= {"stage": stage} if stage else {}
-    about |= {"format": 3} if stage or cfg.mask_documents else {}  # older code would ignore both
-    return write_shape(shape) | about | {"updates": updates, "skips_in_a_row": skips}
+    return about | {"updates": updates, "skips_in_a_row": skips}
 
 
 @contextlib.contextmanager
 def source(
-    cfg: Config, saver: Checkpointer, earlier: Mapping[str, str] = {}
+    cfg: Config, ranks: Ranks, earlier: Mapping[str, str] = {}
 ) -> Iterator[tuple[Path, Manifest] | None]:
     """The checkpoint of --branch-from or --init-from, if there is one: the same on all ranks,
     checked to the byte, and safe from its own run's pruning. A flag that names a live run means a
@@ -56,9 +55,24 @@ def source(
             )
         named = earlier["checkpoint"]
     with contextlib.ExitStack() as held:
-        path = saver.on_rank_0(lambda: held.enter_context(checkpoint.reading(named)))
-        yield path, saver.verify(path)
-        saver.together(lambda: None)  # until the last rank has read it
+        path = ranks.on_rank_0(lambda: held.enter_context(checkpoint.reading(named)))
+        ranks.verify(path)
+        yield path, checkpoint.read_manifest(path)
+        ranks.together(lambda: None)  # until the last rank has read it
+
+
+def initialize(trainer: Any, found: tuple[Path, Manifest] | None) -> None:
+    """Begin a `train.Trainer`'s run from what `source` has found, or else with new weights."""
+    cfg = trainer.cfg
+    if found is None:
+        return trainer.model.initialize(cfg.seed, cfg.init_std)
+    if cfg.branch_from:
+        return trainer.resume(*found, checkpoint.read_state(found[0]))
+    fresh = check_tensors(*found, trainer.model.cfg, cfg.seq_len, may_add=True)
+    if fresh:  # such as an adapter's weights
+        trainer.model.initialize(cfg.seed, cfg.init_std)
+    boxes = [box for box in trainer.boxes() if box.name.startswith(("model.", "buffer."))]
+    checkpoint.load(*found, [box for box in boxes if box.name not in fresh])
 
 
 def check_tensors(
@@ -88,16 +102,6 @@ def check_tensors(
             "in a new run with --init-from"
         )
     return lacking
-
-
-def need_format_3(boxes: list[checkpoint.Box]) -> bool:
-    """Earlier formats have AdamW's or Muon's state for every weight, and nothing else."""
-    kinds: dict[str, set[str]] = {}
-    for box in boxes:
-        kind, name = box.name.split(".", 1)
-        kinds.setdefault(name, set()).add(kind)
-    usual = {"model", "exp_avg", "exp_avg_sq"}, {"model", "momentum"}
-    return any(found not in usual for found in kinds.values())
 
 
 def _few(names: list[str]) -> str:

@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -86,53 +88,93 @@ class LockedFolder:
 
     def __init__(
         self,
-        saver: checkpoint.Checkpointer,
+        out_dir: Path,
+        ranks: checkpoint.Ranks,
         emergency: checkpoint.Emergency,
         warn: Callable[[str], None],
         launch: str,
     ) -> None:
-        self.launchers = saver.together(elastic.this_launcher)  # of each rank
-        if elastic.may_restart():
-            saver.on_rank_0(lambda: elastic.break_stale_lock(saver.out_dir, self.launchers))
-        saver.lock(warn)
-        if elastic.may_restart():
-            saver.on_rank_0(lambda: elastic.sign_lock(saver, launch, self.launchers))
-        self._saver, self._emergency, self._warn = saver, emergency, warn
+        self._out_dir, self._emergency, self._warn, self._launch = out_dir, emergency, warn, launch
         self._last_look, self._was_moved = time.monotonic(), False
+        self.launchers = ranks.together(elastic.this_launcher)  # of each rank
+        ranks.on_rank_0(self._lock)
+        # If the folder is renamed, its old name may go to another job. This path follows it.
+        descriptor = ranks.together(lambda: os.open(out_dir, os.O_RDONLY))[ranks.rank]
+        self.path = Path(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else out_dir
+
+    def _lock(self) -> None:
+        out_dir = self._out_dir
+        if elastic.may_restart():
+            elastic.break_stale_lock(out_dir, self.launchers)
+        out_dir.mkdir(parents=True, exist_ok=True)
+        self._lock_file = (out_dir / ".lock").open("ab")
+        try:
+            if not checkpoint.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                self._warn(f"the file system of {out_dir} has no locks: run only one job in it")
+        except BlockingIOError:
+            raise checkpoint.CheckpointError(
+                f"another job is running in {out_dir}: stop it, or use a new --out-dir"
+            ) from None
+        if elastic.may_restart():
+            elastic.sign_lock(self._lock_file, self._launch, self.launchers)
 
     def _holds_lock(self, folder: Path) -> bool:
         with contextlib.suppress(OSError):
-            ours = os.fstat(self._saver.lock_file.fileno())
-            return os.path.samestat(ours, os.stat(folder / ".lock"))
+            return os.path.samestat(os.fstat(self._lock_file.fileno()), os.stat(folder / ".lock"))
         return False
 
     def name(self) -> Path:
         """Where the folder is now."""
-        moved = not self._holds_lock(self._saver.out_dir)
-        return self._saver.folder.resolve() if moved else self._saver.out_dir
+        return self._out_dir if self._holds_lock(self._out_dir) else self.path.resolve()
 
     def look(self) -> None:
         """At most once a second."""
         if time.monotonic() < self._last_look + 1:
             return
         self._last_look = time.monotonic()
-        if not self._holds_lock(self._saver.folder):
+        if not self._holds_lock(self.path):
             self._emergency.declare("its folder is gone")  # the save will fail, and say why
-        elif not self._was_moved and self.name() != self._saver.out_dir:
+        elif not self._was_moved and self.name() != self._out_dir:
             self._was_moved = True
-            self._warn(f"{self._saver.out_dir} was moved; the run goes on in {self.name()}")
+            self._warn(f"{self._out_dir} was moved; the run goes on in {self.name()}")
 
     def check(self, step: int) -> None:
         """Before a save."""
-        if not self._holds_lock(self._saver.folder):
+        if not self._holds_lock(self.path):
             raise checkpoint.CheckpointError(
-                f"{self._saver.out_dir} or its .lock was deleted or replaced while the run was in "
-                f"it, so step {step} cannot be saved: run again to go on from whatever checkpoint "
-                "is left"
+                f"{self._out_dir} or its .lock was deleted or replaced while the run was in it, so "
+                f"step {step} cannot be saved: run again to go on from whatever checkpoint is left"
             )
 
+    def tidy(self, damaged: list[Path]) -> None:
+        """Set aside the damaged checkpoints that a resume passed, and delete unfinished ones."""
+        folder = self.path / "checkpoints"
+        for name in (path.name for path in damaged):
+            try:
+                os.rename(folder / name, folder / f"damaged_{name}_{self._launch}")
+            except OSError as error:
+                self._warn(f"the damaged {name} cannot be set aside: {error.strerror}")
+        for path in folder.glob(".tmp_*"):
+            shutil.rmtree(path, ignore_errors=True)
 
-# --- A checkpoint with a `keep*` file in it is never pruned --------------------------------------
+
+# --- Pruning, and the `keep*` files that protect a checkpoint from it ----------------------------
+
+
+def prune(folder: Path, keep_last: int, warn: Callable[[str], None]) -> None:
+    """Delete all but the newest, except those that have a `keep` file in them or a reader."""
+    for path in checkpoint.newest_first(folder)[keep_last:] if keep_last else []:
+        doomed = path.with_name(f".tmp_old_{path.name}")
+        try:
+            if not any(path.glob("keep*")):
+                with open(path / "manifest.json", "ab") as file:
+                    checkpoint.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    os.rename(path, doomed)  # first, so that a half-deleted one has no valid name
+                doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
+        except BlockingIOError:
+            pass  # someone is reading it
+        except OSError as error:  # the new checkpoint is good all the same
+            warn(f"the old checkpoint {path.name} cannot be deleted: {error.strerror}")
 
 
 def is_milestone(cfg: Config, step: int) -> bool:

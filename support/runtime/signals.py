@@ -17,12 +17,6 @@ def release_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def wanted_signals() -> list[signal.Signals]:
-    """Under `nohup`, SIGHUP stays ignored."""
-    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
-
-
 def _replace_closed_streams() -> None:
     """After `>&-`, the next file to be opened would get descriptor 1, and our output with it."""
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):

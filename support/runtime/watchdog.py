@@ -47,9 +47,11 @@ class Watchdog:
         signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def beat(self) -> None:
-        """The training thread has come to another vote."""
-        self._beat = time.monotonic()
+    def observe(self, what: object, batch: object) -> contextlib.AbstractContextManager:
+        """For `Pipeline.observers`: each step and each batch of an evaluation is a sign of life."""
+        if what == "data":
+            self._beat = time.monotonic()
+        return contextlib.nullcontext()
 
     def _watch(self) -> None:
         signals.release_signals()  # for this thread, so that the training thread can block them

@@ -12,7 +12,6 @@ import torch
 
 import checkpoint
 import parallel
-import train
 from harness import (
     AS_ON_A_GPU,
     DENSE,
@@ -21,8 +20,9 @@ from harness import (
     Share,
     assert_same_run,
     calm,
-    mesh_of,
     metrics,
+    n_parameters,
+    on_meta,
     plan,
     quick,
     run,
@@ -91,7 +91,7 @@ def test_the_default_micro_batch_wastes_little_and_the_rest_is_stated():
         pytest.param(BFLOAT16, 3, "", marks=quick),
         (BFLOAT16, 4, "--pp 2 --ep 2 --schedule zero-bubble --recompute --shard-weights"),
         (BFLOAT16, 4, "--ep 4 --optimizer-instances 2"),
-        (f"{BFLOAT16} --seq-len 64", 3, "--recompute"),  # attention by matmuls
+        (f"{BFLOAT16} --seq-len 64", 3, "--recompute"),
         (f"{LARGE_MATMULS} --dtype float32", 3, "--shard-weights"),
         (FLOAT32, 6, "--pp 2 --schedule gpipe --optimizer-instances 3"),
         (FLOAT32, 4, "--ep 2 --shard-weights --optimizer-instances 2"),
@@ -134,9 +134,9 @@ def test_it_trains_as_it_does_without_the_flag():
 
 
 @quick
-def test_the_digest_changes_with_any_bit_place_or_name_and_not_with_the_cut(out):
+def test_the_digest_changes_with_any_bit_place_or_name_and_not_with_the_cut():
     def of(*boxes):
-        return bitwise.digest([checkpoint.Box(*box) for box in boxes], checkpoint.Checkpointer(out))
+        return bitwise.digest([checkpoint.Box(*box) for box in boxes], checkpoint.Ranks())
 
     x = torch.arange(1.0, 9.0)
     whole = of(("a", (8,), 0, x))
@@ -153,7 +153,7 @@ def test_the_digest_changes_with_any_bit_place_or_name_and_not_with_the_cut(out)
 
 def test_a_gradient_past_the_exact_range_is_skipped_alike_in_every_layout(out):
     patch = """
-        def spike(trainer, _):
+        def spike(trainer):
             trainer.model.layers[-1].spike = trainer.state.step == 1
         def add_spike(head, x, batch):
             if head.training and head.spike:
@@ -172,7 +172,7 @@ EXPERT_BIAS = """
         plain(expert, setup, name, split, replicas)
         expert.bias = setup.parameter(f"{name}.bias", (24,), "bias", split, replicas)
     model.SwiGLU.__init__ = build
-    model.SwiGLU.forward = lambda e, x, batch, f=model.SwiGLU.forward: f(e, x + e.bias, batch)
+    model.SwiGLU.forward = lambda e, x, f=model.SwiGLU.forward: f(e, x + e.bias)
 """
 
 
@@ -180,8 +180,16 @@ EXPERT_BIAS = """
     ("layout", "patch", "passes"),
     [
         ("--ep 2", EXPERT_BIAS, True),
-        ("--ep 2", f"{EXPERT_BIAS}\n    parallel._in_own_graph = lambda f, *args: f(*args)", False),
-        ("", "parallel.exact_pieces = lambda x: x[None].float()", False),
+        (
+            "--ep 2",
+            f"{EXPERT_BIAS}\n    support.runtime.bitwise._in_own_graph = lambda f, x: f(x)",
+            False,
+        ),
+        (
+            "",
+            "support.runtime.metrics.exact_pieces = lambda x: x.float().sum(0, True)[None]",
+            False,
+        ),
     ],
     ids=["a plain parameter in an expert", "senders in one graph", "the loss in float32"],
 )
@@ -193,12 +201,13 @@ def test_verify_compares_bits_and_catches_one_sum_that_is_not_exact(layout, patc
 @quick
 @pytest.mark.parametrize("shard_weights", [False, True])
 def test_the_gradients_take_the_memory_that_the_formula_says(shard_weights):
-    the_plan = plan(TINY, "--bitwise --dtype float32 --n-embd 128 --ffn-hidden 128", world=4)
-    one = train.Trainer(the_plan, mesh_of(0, 4, shard_weights=shard_weights))
+    flags = "--bitwise --dtype float32 --n-embd 128 --ffn-hidden 128"
+    the_plan = plan(TINY, flags, "--shard-weights" * shard_weights, world=4)
+    one = on_meta(the_plan, 0, 4)
     held = sum(b.grads.nbytes + b.my_grads.nbytes for b in one.data_parallel.buckets)
     per_parameter = (8 / 4 if shard_weights else 8) + 4 / 4
-    assert held == pytest.approx(per_parameter * the_plan.shape.count_parameters(), rel=0.005)
-    assert parallel._BLOCK == 64 and all(s.start % 64 == 0 for s in one.optimizer.shares)
+    assert held == pytest.approx(per_parameter * n_parameters(the_plan.shape), rel=0.005)
+    assert all(s.start % 64 == 0 for s in one.optimizer.shares)
 
 
 # --- A thousand interruptions --------------------------------------------------------------------

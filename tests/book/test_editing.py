@@ -18,7 +18,6 @@ import checkpoint
 import model
 import parallel
 import support
-import train
 from harness import (
     ENV,
     MOE,
@@ -29,7 +28,10 @@ from harness import (
     assert_same_run,
     calm,
     edited,
+    empty_batch,
+    grad_of,
     metrics,
+    n_parameters,
     plan,
     quick,
     run,
@@ -41,11 +43,16 @@ from harness import (
 ALL_AXES = "--tp 2 --pp 2 --ep 2"
 
 
+def forget_models():
+    support.config.meta_model.outline.cache_clear()
+    support.config.meta_model.count_parameters.cache_clear()
+
+
 @pytest.fixture(autouse=True)
 def forget_the_outlines_of_edited_models():
-    support.config.meta_model.outline.cache_clear()
+    forget_models()
     yield
-    support.config.meta_model.outline.cache_clear()
+    forget_models()
 
 
 def verify(ranks, *flags, **how):
@@ -61,7 +68,7 @@ def verify(ranks, *flags, **how):
         ("A z-loss and a soft cap", None),
     ],
 )
-def test_the_tours_small_edits_resume_in_another_layout(tmp_path, out, title, new_weight):
+def test_the_docs_small_edits_resume_in_another_layout(tmp_path, out, title, new_weight):
     source, flags = edited(tmp_path, title), f"{MOE} --n-layer 2"
     start(4, out, flags, ALL_AXES, "--stop-after 3", source=source).succeeds()
     start(2, out, flags, "--cp 2 --shard-weights", source=source).succeeds()
@@ -135,15 +142,16 @@ def test_stock_parameters_start_as_pytorch_would_and_follow_the_seed(monkeypatch
 
 @quick
 def test_stock_parameters_are_counted_clipped_and_trained_unless_frozen(monkeypatch):
-    plain = plan(TINY).shape.count_parameters()
+    plain = n_parameters(plan(TINY).shape)
     apply(monkeypatch, STOCK)
-    assert plan(TINY).shape.count_parameters() == plain + 4 * (2 * 256 + 12 * 16 + 1)
+    forget_models()
+    assert n_parameters(plan(TINY).shape) == plain + 4 * (2 * 256 + 12 * 16 + 1)
     one = trainer()
     one.model.layers[0].requires_grad_(False)
     shards = parallel.shards_of(one.model)
     before = [shard.param.clone() for shard in shards]
     one.step()
-    assert float(torch.cat([s.grad.flatten() for s in shards]).norm()) == pytest.approx(0.1, 1e-4)
+    assert float(torch.cat([s.share.grad for s in shards]).norm()) == pytest.approx(0.1, 1e-4)
     for shard, old in zip(shards, before, strict=True):
         assert torch.equal(shard.param, old) != shard.param.requires_grad, shard.name
 
@@ -165,7 +173,7 @@ def test_a_parameter_that_cannot_be_right_is_named_at_start_up(monkeypatch, owne
         addition(self, *args)
 
     monkeypatch.setattr(getattr(model, owner), "__init__", new_build)
-    with pytest.raises(train.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         plan(TINY, MOE, "--ep 2", world=2)
 
 
@@ -176,7 +184,7 @@ def test_verify_names_a_stock_parameter_whose_work_every_rank_repeats():
             build(self, *args)
             self.bias = torch.nn.Parameter(torch.zeros(16))
         model.SwiGLU.__init__ = new_build
-        model.SwiGLU.forward = lambda self, x, batch: forward(self, x, batch) + self.bias
+        model.SwiGLU.forward = lambda self, x: forward(self, x) + self.bias
     """
     assert "gradient of layers.0.ffn.bias" in verify(2, "--tp 2", patch=patch).fails().error
 
@@ -186,14 +194,14 @@ def test_verify_names_a_stock_parameter_whose_work_every_rank_repeats():
 def test_a_plain_backward_pass_gives_the_trainers_gradients(flags):
     one = trainer(flags, "--dropout 0 --grad-clip 0 --micro-batch-size 2")
     windows = one.loader.training(np.arange(8)).windows
-    line, _ = one.step()
+    line = one.step()
     net = model.Transformer(one.model.cfg, 8, dtype=torch.float64, balance_coef=0.5)
     net.initialize(0, one.cfg.init_std)
     loss = net(windows[:, :-1], targets=windows[:, 1:])
     loss.backward()
     assert loss.item() == pytest.approx(line["loss"] + 0.5 * line.get("aux_loss", 0), rel=1e-12)
     for ours, theirs in zip(net.parameters(), one.model.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-9, atol=1e-14)
+        torch.testing.assert_close(ours.grad, grad_of(theirs), rtol=1e-9, atol=1e-14)
     assert not net(windows[:, :-1]).requires_grad
 
 
@@ -201,11 +209,13 @@ def test_a_plain_backward_pass_gives_the_trainers_gradients(flags):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_loss_in_blocks_is_pytorchs_cross_entropy(dtype):
     torch.manual_seed(0)
-    x, table = (torch.randn(s, dtype=dtype, requires_grad=True) for s in [(2, 9, 8), (4200, 8)])
+    net = model.Transformer(model.ModelConfig(4200, 1, 1, 1, 8, 8), 9, dtype=dtype)
+    net.initialize(0, 1.0)
+    head, x = net.layers[-1], torch.randn(2, 9, 8, dtype=dtype, requires_grad=True)
     targets = torch.randint(4200, (2, 9))
     targets[0, :5] = torch.tensor([0, 1023, 1024, 4199, -1])
-    terms = parallel.head_terms(x, table, targets, 0, parallel.MicroBatch(), lambda f: f)
-    ours = parallel.vocab_parallel_cross_entropy(terms, parallel.Group())[targets >= 0].mean()
+    logsumexp, target_logit = model.softmax_stats_in_blocks(head, x, targets, None)
+    ours, table = (logsumexp - target_logit)[targets >= 0].mean(), head.table
     theirs = nn.functional.cross_entropy((x @ table.T).mT, targets, ignore_index=-1)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(loss, [x, table]) for loss in (ours, theirs)))
@@ -236,7 +246,7 @@ def test_a_number_that_one_stage_logs_in_some_steps_reaches_the_logs(out):
 @quick
 @pytest.mark.parametrize("shape", [(), (1, 8, 16)])
 def test_a_loss_that_is_not_one_value_for_each_position_is_refused(shape):
-    batch = trainer().model.batch(torch.zeros(1, 9), 1.0)
+    batch = empty_batch()
     with pytest.raises(ValueError, match="mine"):
         batch.add_loss("mine", torch.ones(shape))
 
@@ -253,6 +263,12 @@ def test_a_new_field_of_the_model_does_not_stop_an_older_run(tmp_path, out):
     assert "cap" in start(0, out, MOE, "--steps 7").fails().error
 
 
+def test_a_layer_may_log_under_a_name_like_that_of_the_experts_load(out):
+    patch = 'before(model.Head, "forward", lambda _, x, b: b.log("load.max", x[..., 0] * 0 + 3))'
+    lines = metrics(run(0, out, MOE, patch=patch))
+    assert [line.pop("load.max") for line in lines] == [3] * 6 and lines == metrics(calm(0, MOE))
+
+
 def test_cprofile_gets_to_write_its_file(tmp_path, out):
     command = ["-m", "cProfile", "-o", tmp_path / "profile", ROOT / "train.py", "--out-dir", out]
     subprocess.run(words([sys.executable], command, TINY), env=ENV, check=True, timeout=PATIENCE)
@@ -264,16 +280,25 @@ SECTIONS = [
 ]
 
 
-@pytest.mark.parametrize("section", SECTIONS, ids=lambda text: text.split(".")[0])
-def test_verify_catches_each_break_that_the_tour_offers(tmp_path, section):
+def break_as_the_tour_says(folder, section):
     pattern = r"Break it\.\*\* In (\S+), change\s`(.+?)`\sto\s`(.+?)`"
     name, old, new = re.search(pattern, section).groups()
-    ranks, flags = re.search(r"(?:node (\d) )?-m tools\.verify(.*)", section).groups("0")
     if name.startswith("support/"):
-        shutil.copytree(ROOT / "support", tmp_path / "support")
+        shutil.copytree(ROOT / "support", folder / "support")
     source = (ROOT / name).read_text()
-    assert old in source
-    (tmp_path / name).write_text(source.replace(old, new, 1))
+    assert source.count(old) == 1
+    (folder / name).write_text(source.replace(old, new))
+
+
+def test_the_tours_first_break_is_a_mean_of_means_which_is_right_for_equal_parts(tmp_path):
+    break_as_the_tour_says(tmp_path, SECTIONS[0])
+    verify(2, "--global-batch-size 16 --micro-batch-size 2", source=tmp_path).succeeds()
+
+
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda text: text.split(".")[0])
+def test_verify_catches_each_break_that_the_tour_offers(tmp_path, section):
+    ranks, flags = re.search(r"(?:node (\d) )?-m tools\.verify(.*)", section).groups("0")
+    break_as_the_tour_says(tmp_path, section)
     if "out-mesh" in flags:
         flags = flags.replace("out-mesh", str(calm(4, "--tp 2 --pp 2 --vocab-size 256")))
     size = "--n-layer 4 --vocab-size 256 --global-batch-size 16"

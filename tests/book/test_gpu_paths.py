@@ -19,8 +19,7 @@ from tools import sample
 pytestmark = pytest.mark.tuned
 runs, shared_runs = test_e2e.runs, test_e2e.shared_runs  # fixtures
 
-# Heads that flash attention takes, a length that a CPU's attention by matmuls takes, and a
-# vocabulary of more than one of the loss's blocks.
+# Heads that flash attention takes, and a vocabulary of more than one of the loss's blocks.
 SIZE = "--n-layer 2 --n-embd 128 --ffn-hidden 128 --seq-len 64 --vocab-size 8200 --lr 0.002"
 BFLOAT16 = f"{SIZE} --dtype bfloat16"
 MUON = f"{EXPERTS} --optimizer muon"

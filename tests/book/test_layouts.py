@@ -11,7 +11,6 @@ import torch
 import checkpoint
 import model
 import parallel
-import train
 from harness import (
     AS_ON_A_GPU,
     DENSE,
@@ -21,6 +20,8 @@ from harness import (
     calm,
     mesh_of,
     metrics,
+    n_parameters,
+    on_meta,
     plan,
     quick,
     run,
@@ -109,13 +110,15 @@ def test_the_shares_of_any_layout_cover_the_model_once_and_evenly(seed):
     covered, totals = {}, []
     for rank in range(tp * pp * dp):
         mesh = mesh_of(rank, tp * pp * dp, tp=tp, pp=pp, ep=ep, etp=etp)
-        shares = parallel.DataParallel(model.Transformer(shape, 8, mesh).layers).shares
-        totals.append(sum(len(share.weights) for share in shares))
+        layers = model.Transformer(shape, 8, mesh).layers
+        buckets = parallel.DataParallel(layers, torch.float32, False, parallel.Bucket).buckets
+        shares = [share for b in buckets if b.copies.rank == 0 for share in b.shares]
+        totals.append(sum(len(share.weights) for b in buckets for share in b.shares))
         for shard, first, weights, _ in shares:
             counts = covered.setdefault(shard.name, np.zeros(math.prod(shard.shape)))
             counts[first : first + len(weights)] += 1
     assert all((counts == 1).all() for counts in covered.values())
-    assert sum(totals) == shape.count_parameters()
+    assert sum(map(len, covered.values())) == n_parameters(shape)
     for stage in np.reshape(totals, (pp, -1)):  # optimizer state within 10% of an even share
         assert stage.max() <= 1.1 * stage.mean()
 
@@ -123,15 +126,11 @@ def test_the_shares_of_any_layout_cover_the_model_once_and_evenly(seed):
 @quick
 @pytest.mark.parametrize("instances", [1, 2, 4])
 def test_optimizer_state_per_rank_is_instances_over_dp_of_the_total(instances):
-    the_plan = plan(TINY, world=4)
+    the_plan = plan(TINY, f"--optimizer-instances {instances}", world=4)
     for rank in range(4):
-        state = train.Trainer(
-            the_plan, mesh_of(rank, 4, optimizer_instances=instances)
-        ).optimizer.state
+        state = on_meta(the_plan, rank, 4).optimizer.state
         held = sum(tensor.numel() for moments in state.values() for tensor in moments.values())
-        assert held == pytest.approx(
-            2 * the_plan.shape.count_parameters() * instances / 4, rel=0.01
-        )
+        assert held == pytest.approx(2 * n_parameters(the_plan.shape) * instances / 4, rel=0.01)
 
 
 @quick

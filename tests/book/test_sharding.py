@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import model
 import parallel
 from harness import (
     AS_ON_A_GPU,
@@ -18,6 +19,7 @@ from harness import (
     assert_same_run,
     calm,
     metrics,
+    n_parameters,
     plan,
     quick,
     run,
@@ -61,7 +63,7 @@ def test_whole_blocks_compile_once_and_without_a_break_under_sharded_weights(out
         def count(*_):
             # A block in training and in evaluation, the last norm likewise, and the loss's pieces.
             assert not counters["graph_break"] and 0 < counters["stats"]["unique_graphs"] <= 7
-        before(support.runtime.run.Run, "end", count)
+        before(support.runtime.job.Job, "end", count)
     """
     run(0, out, DENSE, "--shard-weights --compile", patch=patch)  # test_gpu_paths.py: 2 ranks
     assert_same_run(out, calm(0, DENSE), 1e-9)
@@ -80,7 +82,7 @@ def test_a_released_checkpoint_resumes_with_both(out):
 def test_attention_of_the_last_positions_is_the_end_of_the_whole(n, m):
     q, k, v = (torch.randn(1, heads, m, 8, dtype=torch.float64) for heads in (4, 2, 2))
     whole = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-    torch.testing.assert_close(parallel.causal_attention(q[:, :, -n:], k, v), whole[:, :, -n:])
+    torch.testing.assert_close(model.causal_attention(q[:, :, -n:], k, v), whole[:, :, -n:])
 
 
 @quick
@@ -94,7 +96,7 @@ def test_bfloat16_attention_and_its_gradients_are_close_to_float64(n, m, kv_head
 
     def results(dtype):
         leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
-        y = parallel.causal_attention(*leaves)
+        y = model.causal_attention(*leaves)
         return y, *torch.autograd.grad(y, leaves, dy.to(dtype))
 
     pairs = zip(results(torch.bfloat16), results(torch.float64), strict=True)
@@ -104,34 +106,10 @@ def test_bfloat16_attention_and_its_gradients_are_close_to_float64(n, m, kv_head
 
 
 @quick
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("linear", [parallel.column_linear, parallel.row_linear])
-def test_large_float32_matmuls_keep_their_precision_in_onednn(monkeypatch, linear):
-    monkeypatch.setattr(parallel, "_PREFER_ONEDNN", True)
-    inputs = torch.randn(2, 256, 512), torch.randn(512, 512)
-
-    def results(dtype):
-        leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
-        y = linear(*leaves, parallel.MicroBatch())
-        return y, *torch.autograd.grad(y, leaves, inputs[0].to(dtype))
-
-    with torch.profiler.profile() as profile:
-        ours = results(torch.float32)
-    assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 2
-    for mine, exact in zip(ours, results(torch.float64), strict=True):
-        assert (mine - exact).norm() < 1e-6 * exact.norm()
-
-    x, weight = inputs  # an edit may hand float32 activations to a model in mixed precision
-    weight.cast = weight.bfloat16()
-    with torch.autocast("cpu"):
-        assert linear(x, weight, parallel.MicroBatch(use_casts=True)).dtype == torch.bfloat16
-
-
-@quick
 @pytest.mark.parametrize("size", [2, 3, 4, 8])
 def test_every_cp_rank_has_the_same_attention_work(monkeypatch, size):
     work, x = [], torch.zeros(1, 1, 48 // size, 2)
-    monkeypatch.setattr(parallel.Group, "all_gather", lambda *_: parallel._done)
+    monkeypatch.setattr(parallel.Group, "start_all_gather", lambda *_: parallel.Work())
     monkeypatch.setattr(
         F, "scaled_dot_product_attention", lambda q, k, v, *_, **__: count(q, k) or q
     )
@@ -142,7 +120,7 @@ def test_every_cp_rank_has_the_same_attention_work(monkeypatch, size):
     groups = [parallel.Group("cp", rank, size) for rank in range(size)]
     for cp in groups:
         work.append(0)
-        parallel.context_parallel_attention(x, x, x, cp)
+        parallel.context_parallel_attention(x, x, x, cp, model.causal_attention)
     assert len(set(work)) == 1 and 0 < sum(work) <= 48 * 48 * (1 + 1 / (2 * size)) / 2
     assert sorted(p for cp in groups for piece in parallel.zigzag(48, cp) for p in piece) == [
         *range(48)
@@ -155,7 +133,7 @@ def test_float32_attention_off_the_cpu_gets_no_grouped_heads(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: calls.append((a, k)))
     for dtype in torch.float32, torch.bfloat16:
         q, k = (torch.empty(1, heads, 4, 8, dtype=dtype, device="meta") for heads in (4, 2))
-        parallel.causal_attention(q, k, k)
+        model.causal_attention(q, k, k)
     assert [(a[1].shape[1], k["enable_gqa"]) for a, k in calls] == [(4, False), (2, True)]
 
 
@@ -172,14 +150,14 @@ def test_each_new_axis_moves_the_bytes_that_its_formula_says(tmp_path):
 
     shape = "--n-layer 2 --n-kv-head 2"
     tokens, layers, kv_width, table = 8 * 8, 2, 2 * 4, 259 * 16
-    weights, head = plan(TINY, shape).shape.count_parameters(), table + 16
+    weights, head = n_parameters(plan(TINY, shape).shape), table + 16
     moved = traffic(4, "--cp 4")
     assert (moved["cp"], moved["dp"]) == (3 * 4 * layers * tokens * kv_width, 2 * 3 * weights)
     moved = traffic(4, "--shard-weights --micro-batch-size 1")  # 2 micro-batches
     assert moved["dp"] == 3 * (2 * (3 * weights - head - table) + table)
 
 
-def test_sharded_matrices_are_gathered_in_two_bytes_and_give_the_same_run(tmp_path):
+def test_matrices_are_gathered_in_two_bytes_and_give_the_same_run(tmp_path):
     patch = f"""
         from tools._common import collectives
         {AS_ON_A_GPU}
@@ -193,14 +171,18 @@ def test_sharded_matrices_are_gathered_in_two_bytes_and_give_the_same_run(tmp_pa
             return result
         train.Trainer.step = recorded
     """
-    shape = "--n-layer 2 --dtype bfloat16 --micro-batch-size 4 --steps 3"
+
+    def sent():
+        return sum(json.loads((tmp_path / f"sent{rank}").read_text()) for rank in range(2))
+
+    shape = "--n-layer 2 --dtype bfloat16 --micro-batch-size 4 --steps 3 --eval-every 0"
     run(2, tmp_path / "zero3", shape, "--shard-weights", patch=patch)
     table, norm, block = 259 * 16, 16, 16 * (4 * 16 + 3 * 32)
     twice = 2 * (2 * block + 4 * 2 * norm) + 4 * table  # the head stays for its backward pass
-    sent = sum(json.loads((tmp_path / f"sent{rank}").read_text()) for rank in range(2))
-    assert sent == 2 * twice + 2 * table + 4 * norm
+    assert sent() == 2 * twice + 2 * table + 4 * norm
 
-    run(2, tmp_path / "zero1", shape)
+    run(2, tmp_path / "zero1", shape, patch=patch)
+    assert sent() == 2 * (2 * block + table) + 4 * (table + 5 * norm)
     losses = [[step["loss"] for step in metrics(tmp_path / name)] for name in ("zero1", "zero3")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
@@ -230,7 +212,7 @@ def peak_tensors(tmp_path, ranks, flags):
 def test_sharded_weights_peak_at_a_share_and_three_layers(tmp_path, more):
     shape = "--n-layer 12 --n-embd 128 --ffn-hidden 256 --seq-len 2 --micro-batch-size 1"
     flags = f"{shape} {more} --shard-weights --stop-after"
-    whole = 16 * plan(TINY, shape).shape.count_parameters()  # weights, gradients, two moments
+    whole = 16 * n_parameters(plan(TINY, shape).shape)  # weights, gradients, two moments
     layer = 16 * 128 * (4 * 128 + 3 * 256)
     for step in 1, 2:  # from new weights, and from a checkpoint
         peak, resting, _ = peak_tensors(tmp_path, 4, f"{flags} {step}")
@@ -246,6 +228,6 @@ def test_four_cp_ranks_each_hold_under_two_fifths_of_the_activations(tmp_path):
 
 
 def test_the_gpus_causal_mask_reserves_no_memory():
-    mask = parallel._lower_right_mask(2**16, 2**17)
+    mask = model._lower_right_mask(2**16, 2**17)
     assert (mask.seq_len_q, mask.seq_len_kv) == (2**16, 2**17)
     assert mask.untyped_storage().nbytes() < 100

@@ -2,6 +2,7 @@
 every layout and after a resume, or else an error that names it."""
 
 import json
+import math
 import re
 import shutil
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 import checkpoint
 import model
 import parallel
-import train
+import support
 from harness import (
     MOE,
     ROOT,
@@ -22,8 +23,9 @@ from harness import (
     assert_same_run,
     calm,
     edited,
+    empty_batch,
+    grad_of,
     metrics,
-    plan,
     quick,
     run,
     start,
@@ -49,15 +51,11 @@ def tensors(out):
     return checkpoint.read_tensors(checkpoint.latest(out))
 
 
-def format_of(out):
-    return checkpoint.read_manifest(checkpoint.latest(out))["format"]
-
-
 # --- tools.verify --all --------------------------------------------------------------------------
 
 
 @pytest.mark.parametrize("title", [BALANCING, "A value residual", "A sliding window", LORA])
-def test_verify_all_passes_the_tours_edits(tmp_path, title):
+def test_verify_all_passes_the_docs_edits(tmp_path, title):
     flags = ["--init-from", calm(0, SMALL)] if title == LORA else []
     layers = "--n-layer 4" if title == "A value residual" else ""  # which interleaving needs
     job = verify_all(edited(tmp_path, title), flags, layers).succeeds()
@@ -67,9 +65,9 @@ def test_verify_all_passes_the_tours_edits(tmp_path, title):
 FAULTS = {
     "a window from local positions": (
         """\
--            y = parallel.context_parallel_attention(q, k, v, mesh.cp, batch.document_starts)
-+            distance = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
-+            y = F.scaled_dot_product_attention(q, k, v, (distance >= 0) & (distance < 4))
+-        y = parallel.context_parallel_attention(q, k, v, mesh.cp, attend)
++        distance = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
++        y = F.scaled_dot_product_attention(q, k, v, (distance >= 0) & (distance < 4))
 """,
         "--cp 2",
         "forward pass",
@@ -79,9 +77,10 @@ FAULTS = {
          self.setup, self.layer = setup, layer
 +        self.register_buffer("bias", torch.zeros(cfg.n_expert))
 --- train.py
-             self.optimizer.step(lr)  # each rank updates only its own share of the weights
+             self.optimizer.step(lr)  # AdamW, on this rank's shares of the weights
 +            for name, bias in self.model.saved_buffers().items():
-+                load = sum(batch.load[int(name.split(".")[1])] for batch in batches)
++                layer = self.model.named_layers[name.removesuffix(".ffn.bias")]
++                load = sum(batch.reports[layer][0][1] for batch in batches)
 +                bias += 0.001 * (load.mean() - load).sign()
 """,
         "--ep 2",
@@ -90,7 +89,7 @@ FAULTS = {
     "a counter in a plain attribute": (
         """\
 --- train.py
-             self.optimizer.step(lr)  # each rank updates only its own share of the weights
+             self.optimizer.step(lr)  # AdamW, on this rank's shares of the weights
 +            self.model.layers[-1].steps_seen = getattr(self.model.layers[-1], "steps_seen", 0) + 1
 """,
         "",
@@ -147,7 +146,7 @@ ODD_BUFFERS = """
         block.register_buffer("count", torch.tensor(2**40 + layer))
         block.register_buffer("flags", torch.zeros(3, dtype=torch.bool))
         block.register_buffer("mask", torch.full((2, 3), -torch.inf).triu(1).T)
-    def update(trainer, _):
+    def update(trainer):
         for block in trainer.model.layers:
             if isinstance(block, model.Block):
                 block.count += 1
@@ -162,7 +161,7 @@ def test_buffers_of_any_dtype_survive_a_resume_in_another_layout(out):
     run(2, out, SMALL, "--pp 2 --dtype float32 --stop-after 2", patch=ODD_BUFFERS)
     run(2, out, SMALL, "--shard-weights --dtype float32 --steps 5", patch=ODD_BUFFERS)
     saved = tensors(out)
-    assert saved["buffer.layers.1.count"].item() == 2**40 + 1 + 5 and format_of(out) == 3
+    assert saved["buffer.layers.1.count"].item() == 2**40 + 1 + 5
     assert saved["buffer.layers.0.flags"].tolist() == [False, False, True]
     assert torch.equal(saved["buffer.layers.0.mask"], torch.full((2, 3), -torch.inf).triu(1).T)
     assert "layers.0.count" in start(0, out, SMALL, "--steps 7").fails().error  # unedited code
@@ -264,7 +263,7 @@ def test_a_carried_tensor_gets_the_gradient_that_plain_autograd_gives(monkeypatc
     net.initialize(0, one.cfg.init_std)
     one.step(), net(windows[:, :-1], targets=windows[:, 1:]).backward()
     for ours, theirs in zip(net.parameters(), one.model.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-9, atol=1e-14)
+        torch.testing.assert_close(ours.grad, grad_of(theirs), rtol=1e-9, atol=1e-14)
 
 
 @quick
@@ -280,7 +279,7 @@ def test_a_tensor_with_a_graph_that_goes_another_way_is_named(monkeypatch, place
 
     monkeypatch.setattr(model.Block, "forward", forward)
     one = trainer(flags)
-    with pytest.raises(train.RunError, match=re.escape(f"{place}.smuggled['x0']")):
+    with pytest.raises(support.errors.RunError, match=re.escape(f"{place}.smuggled['x0']")):
         one.step()
 
 
@@ -290,9 +289,9 @@ def test_a_tensor_that_a_layer_keeps_for_itself_is_no_error(monkeypatch):
         block.last = plain(block, x, batch)
         return block.last
 
-    expected, _ = trainer("--recompute --micro-batch-size 4").step()
+    expected = trainer("--recompute --micro-batch-size 4").step()
     monkeypatch.setattr(model.Block, "forward", forward)
-    assert trainer("--recompute --micro-batch-size 4").step()[0] == expected
+    assert trainer("--recompute --micro-batch-size 4").step() == expected
 
 
 def test_a_carry_that_changes_between_micro_batches_is_refused(out):
@@ -334,7 +333,6 @@ def test_lora_starts_as_its_base_and_has_state_only_for_what_it_trains(tmp_path,
     for name, tensor in tensors(out).items():
         assert tensor.any() if "lora" in name else torch.equal(tensor, old[name]), name
         assert "lora" in name or name.startswith("model.")
-    assert (format_of(base), format_of(out)) == (1, 3)
 
     resumed = shutil.copytree(base, tmp_path / "resumed")
     assert "lora" in start(0, resumed, SMALL, "--steps 7", source=source).fails().error
@@ -381,11 +379,11 @@ def test_an_edit_of_the_logits_reaches_the_loss_in_little_memory(monkeypatch, dt
         F.cross_entropy(net(tokens).double().mT, tokens).item(), 1e-5
     )
 
-    def whole(x, table, targets, first, batch, fuse, logits_of):
-        return parallel.softmax_terms(net.layers[-1].logits(x, batch), targets, first)
+    def whole(head, x, targets, batch):
+        return parallel.softmax_stats(head.logits(x, batch), targets)
 
     if dtype == torch.float64:
-        monkeypatch.setattr(parallel, "head_terms", whole)
+        monkeypatch.setattr(model, "softmax_stats_in_blocks", whole)
         expected = torch.autograd.grad(net(tokens, targets=tokens), list(net.parameters()))
         torch.testing.assert_close([param.grad for param in net.parameters()], list(expected))
 
@@ -393,18 +391,32 @@ def test_an_edit_of_the_logits_reaches_the_loss_in_little_memory(monkeypatch, dt
 @quick
 @pytest.mark.parametrize("touch", [torch.Tensor.zero_, lambda p: p.data.mul_(2), torch.norm, repr])
 def test_touching_a_freed_parameter_is_an_error_and_no_crash(touch):
-    one = train.Trainer(plan(TINY), parallel.Mesh(shard_weights=True))
-    one.initialize(None)
+    one = trainer("--shard-weights")
     one.step()
     param = one.model.layers[1].attention.query
     with torch.no_grad(), pytest.raises(RuntimeError, match=r"share\.weights"):
         touch(param)
-    assert param.shape == (16, 16) and one.step()[0]["loss"] > 0
+    assert param.shape == (16, 16) and one.step()["loss"] > 0
+
+
+@pytest.mark.parametrize(("ranks", "dtype"), [(0, "bfloat16"), (2, "float32"), (2, "bfloat16")])
+def test_a_change_to_a_parameter_between_steps_takes_effect_or_is_an_error(out, ranks, dtype):
+    patch = """
+        def silence(trainer):
+            trainer.model.layers[-1].table.data.zero_()
+        before(train.Trainer, "step", silence, call=2)
+    """
+    job = start(ranks, out, f"--dtype {dtype} --steps 2 --eval-every 0", patch=patch)
+    if (ranks, dtype) == (2, "bfloat16"):  # no rank has all of it in float32
+        assert "share.weights" in job.fails().error
+    else:
+        job.succeeds()
+        assert metrics(out)[1]["loss"] == pytest.approx(math.log(259))
 
 
 @quick
 @pytest.mark.parametrize("name", ["grad_norm", "lr", "step", "loss", "val_loss"])
 def test_a_layer_cannot_log_under_a_name_of_the_trainers(name):
-    batch = trainer().model.batch(torch.zeros(1, 9), 1.0)
+    batch = empty_batch()
     with pytest.raises(ValueError, match=name):
         batch.log(name, torch.ones(1, 8))

@@ -13,7 +13,6 @@ import pytest
 from tensorboard.backend.event_processing import event_accumulator
 
 import support
-import train
 from harness import (
     ENV,
     MOE,
@@ -105,6 +104,6 @@ def test_each_foreign_flag_in_the_docs_table_gets_an_error_that_names_ours():
     for ours, *theirs in (row.split(" | ") for row in rows):
         for flag in re.findall(r"`(--[\w.-]+)", " ".join(theirs)):
             if flag[2:].replace("-", "_") not in support.config.flags.FIELDS:
-                with pytest.raises(train.UsageError) as refusal:
-                    train.parse_flags([flag])
+                with pytest.raises(support.errors.UsageError) as refusal:
+                    support.config.flags.parse_flags([flag])
                 assert re.search(r"--[\w-]+", ours)[0] in str(refusal.value).split(": ")[1], flag

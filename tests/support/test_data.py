@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import support
-import train
 from harness import (
     MOE,
     TEXT,
@@ -87,12 +86,14 @@ def test_token_files_are_read_in_order_and_a_damaged_one_is_named(tmp_path, kind
     if kind in ("nanogpt", "llm.c 1"):
         assert plan("--seq-len 4", flags[:2]).shape.vocab_size == 50257
     else:
-        with pytest.raises(train.UsageError, match="--vocab-size"):
+        with pytest.raises(support.errors.UsageError, match="--vocab-size"):
             tokens_of(flags[:2])
-    with pytest.raises(train.UsageError, match=f"{names[0]}.*token 907 at position 7"):
+    with pytest.raises(support.errors.UsageError, match=f"{names[0]}.*token 907 at position 7"):
         tokens_of(flags, "--vocab-size 907")
     os.truncate(val, val.stat().st_size - (1 if kind == "nanogpt" else 4))
-    with pytest.raises(train.UsageError, match=f"{val.name} ends at byte {val.stat().st_size}"):
+    with pytest.raises(
+        support.errors.UsageError, match=f"{val.name} ends at byte {val.stat().st_size}"
+    ):
         tokens_of(flags)
 
 
@@ -106,7 +107,7 @@ def test_nanogpts_meta_pkl_gives_the_alphabet_and_never_runs_code(tmp_path):
     )
     support.data.formats._read_meta.cache_clear()
     (tmp_path / "meta.pkl").write_bytes(f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode())
-    with pytest.raises(train.UsageError, match=r"meta\.pkl"):
+    with pytest.raises(support.errors.UsageError, match=r"meta\.pkl"):
         tokens_of(["--data", tmp_path])
     assert not (tmp_path / "ran").exists()
 
@@ -135,7 +136,7 @@ def test_nanogpts_meta_pkl_gives_the_alphabet_and_never_runs_code(tmp_path):
 def test_what_is_not_text_or_tokens_is_never_trained_on(tmp_path, name, content, advice):
     (tmp_path / name).write_bytes(content or b"")
     os.truncate(tmp_path / name, len(content) if content else 257 << 20)
-    with pytest.raises(train.UsageError, match=f"{name}.*{advice}"):
+    with pytest.raises(support.errors.UsageError, match=f"{name}.*{advice}"):
         tokens_of(["--data", tmp_path / name])
 
 
@@ -164,7 +165,7 @@ def test_a_character_or_a_line_end_may_lie_across_two_blocks(tmp_path, encoding)
     size = (tmp_path / "a.txt").stat().st_size
     with open(tmp_path / "a.txt", "ab") as file:
         file.write(b"\xf0")
-    with pytest.raises(train.UsageError, match=f"line {BLOCK + 1}:.*offset {size}"):
+    with pytest.raises(support.errors.UsageError, match=f"line {BLOCK + 1}:.*offset {size}"):
         support.data.text.read_text(tmp_path / "a.txt")
 
 
@@ -209,7 +210,11 @@ def test_links_give_each_file_once(tmp_path):
         b"a" * 50 + b"z" * 40,
         b"b" * 10,
     ]
-    assert [file.name for file in train.list_files(data)] == ["a.txt", "z.txt", "b.txt"]
+    assert [file.name for file in support.data.discovery.find_all([data], tmp_path / "out")[0]] == [
+        "a.txt",
+        "z.txt",
+        "b.txt",
+    ]
 
 
 @quick
@@ -220,7 +225,7 @@ def test_tokens_of_32_bits_are_never_read_as_twice_as_many(tmp_path, size, meta)
     write(tmp_path, {"train.bin": bare(tokens[:150], "<u4"), "val.bin": bare(tokens[150:], "<u4")})
     flags = ["--data", tmp_path] + ([] if meta else ["--vocab-size", size])
     write(tmp_path, {"meta.pkl": pickle.dumps({"vocab_size": size})} if meta else {})
-    with pytest.raises(train.UsageError, match="--token-dtype uint32"):
+    with pytest.raises(support.errors.UsageError, match="--token-dtype uint32"):
         tokens_of(flags)
     assert tokens_of(flags, "--token-dtype uint32") == [tokens[:150], tokens[150:]]
 
@@ -236,9 +241,9 @@ def test_token_dtype_reads_files_without_a_header_and_contradicts_none(tmp_path)
     assert tokens_of(flags, [named]) == tokens_of(flags, [named], "--token-dtype uint32") == read
     headed = [write_tokens(tmp_path / kind[:3], kind, tokens) for kind in ("llm.c 7", "megatron")]
     for path in named, *headed, tmp_path / "a.txt":
-        with pytest.raises(train.UsageError, match=f"(?=.*{path.name}).*--token-dtype"):
+        with pytest.raises(support.errors.UsageError, match=f"(?=.*{path.name}).*--token-dtype"):
             tokens_of(flags, [path], "--token-dtype uint16")
-    with pytest.raises(train.UsageError, match="--token-dtype"):
+    with pytest.raises(support.errors.UsageError, match="--token-dtype"):
         tokens_of(flags, [tmp_path / "raw.bin"], "--token-dtype uint32")
 
 
@@ -267,11 +272,11 @@ def test_a_model_takes_files_that_name_no_tokenizer_and_refuses_only_tokens_that
     data = opened(tmp_path, MODELS, vocab_size=300)  # one token fewer than its tokenizer has
     assert (data.tokenizer, data.train.vocab_size) == (MODELS, 300)
     write_tokens(tmp_path / "train", "nanogpt", range(301))
-    with pytest.raises(train.UsageError, match="token 300 at position 300") as refusal:
+    with pytest.raises(support.errors.UsageError, match="token 300 at position 300") as refusal:
         opened(tmp_path, MODELS, vocab_size=300)
     assert "--vocab-size" not in str(refusal.value)
     write_tokens(tmp_path / "train", "llm.c 1", range(300))
-    with pytest.raises(train.UsageError, match="gpt2"):
+    with pytest.raises(support.errors.UsageError, match="gpt2"):
         opened(tmp_path, MODELS, vocab_size=300)
 
 
@@ -280,7 +285,7 @@ def test_files_that_name_two_tokenizers_are_refused_whichever_comes_first(tmp_pa
     write(tmp_path, {"c/dataset.json": json.dumps({"tokenizer": MODELS.about, "shards": []})})
     for name, kind in ("a", "npy"), ("b", "llm.c 1"), ("c/c", "npy"):
         write_tokens(tmp_path / name, kind, range(99))
-    with pytest.raises(train.UsageError, match="another tokenizer"):
+    with pytest.raises(support.errors.UsageError, match="another tokenizer"):
         opened(tmp_path, vocab_size=50257)
 
 
@@ -311,7 +316,7 @@ def test_a_token_file_that_changes_under_a_run_is_named(tmp_path, change):
         "deleted": path.unlink,
     }[change]()
     for number in 2, 200:
-        with pytest.raises(train.UsageError, match=r"train\.bin.*resume$"):
+        with pytest.raises(support.errors.UsageError, match=r"train\.bin.*resume$"):
             split.windows([number], 4)
 
 
@@ -336,15 +341,17 @@ def test_threads_read_thousands_of_shards_with_few_descriptors(tmp_path):
 def test_start_up_reads_no_more_of_ten_billion_tokens_than_of_a_hundred_million(
     tmp_path, monkeypatch
 ):
-    read, real = [], train.Tokens._gather
-    monkeypatch.setattr(train.Tokens, "_gather", lambda *args: read.append(args[2]) or real(*args))
+    read, real = [], support.data.dataset.Tokens._gather
+    monkeypatch.setattr(
+        support.data.dataset.Tokens, "_gather", lambda *args: read.append(args[2]) or real(*args)
+    )
     totals = []
     for size in 10**8, 10**10:
         (path := tmp_path / str(size) / "train.bin").parent.mkdir()
         path.touch()
         os.truncate(path, 2 * size)
         read.clear()
-        assert trainer(["--data", path]).step()[0]["loss"] > 0
+        assert trainer(["--data", path]).step()["loss"] > 0
         totals.append(sum(read))
         path.unlink()
     assert totals[1] < 1.3 * totals[0] < 5e7
@@ -353,10 +360,14 @@ def test_start_up_reads_no_more_of_ten_billion_tokens_than_of_a_hundred_million(
 @quick
 def test_a_bad_token_met_in_training_is_named_and_the_work_so_far_is_saved(out, tmp_path):
     tokens = np.zeros(1000)
-    (window,) = train.shuffled(np.array([3 * 8 + 7]), 899 // 8, seed=0)  # rank 1's, in step 4
+    (window,) = support.data.order.shuffled(
+        np.array([3 * 8 + 7]), 899 // 8, seed=0
+    )  # rank 1's, in step 4
     tokens[8 * window + 2] = 7777
     path = write_tokens(tmp_path / "train", "npy", tokens)
-    patch = "train.Tokens.fingerprint = lambda *_: 'of other places, as in a large file'"
+    patch = (
+        "support.data.dataset.Tokens.fingerprint = lambda *_: 'of other places, as in a large file'"
+    )
     job = start(2, out, ["--data", path], patch=patch).fails()
     assert f"train.npy: token 7777 at position {8 * window + 2} " in job.error
     assert (status(out), saved(out)) == (("failed", 3), [3])

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import train
+import support
 from harness import (
     ENV,
     PATIENCE,
@@ -23,6 +23,7 @@ from harness import (
     TINY,
     free_port,
     mesh_of,
+    on_meta,
     plan,
     quick,
     saved,
@@ -77,14 +78,14 @@ def test_auto_takes_the_gpus_only_if_they_serve(gpus, count, ranks, error, devic
     assert [why in line and "\n" not in line for line in said] == ([True] if why else [])
     assert list(warnings_for(plan(TINY, world=ranks).cfg, {"device": "cpu"}, ranks)) == []
     if device == "cpu":
-        with pytest.raises(train.UsageError, match=f"{why or 'no GPU'}.*--device cpu"):
+        with pytest.raises(support.errors.UsageError, match=f"{why or 'no GPU'}.*--device cpu"):
             plan(TINY, "--device cuda", world=ranks)
 
 
 @quick
 def test_no_remedy_asks_for_more_gpus_than_there_are(gpus):
     gpus(80, 80, ranks=2)
-    with pytest.raises(train.UsageError, match=r"use --tp 2$"):
+    with pytest.raises(support.errors.UsageError, match=r"use --tp 2$"):
         plan(TINY, "--device cuda --tp 4", world=2)
 
 
@@ -100,7 +101,7 @@ def test_the_default_micro_batch_follows_the_model_and_the_smallest_card(gpus):
     assert 16 > default(large, 60) > default(large, 40) > 1
     assert default(large, 80, 40) == default(large, 40, 40) < default(large, 80, 80)
     assert default(f"{large} --micro-batch-size 16", 60) == 16
-    with pytest.raises(train.UsageError, match=r"its GPU has 16\.0 GB.*--shard-weights"):
+    with pytest.raises(support.errors.UsageError, match=r"its GPU has 16\.0 GB.*--shard-weights"):
         default(large, 16, 16)
     assert default(f"{large} --shard-weights", 16, 16) == 1
 
@@ -113,11 +114,12 @@ def test_a_freed_layer_leaves_resident_memory_only_under_zero_3(out, flags, kept
             with open("/proc/self/statm") as file:
                 return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-        def loop(trainer, run):
+        def loop(*_):
             layers = [torch.ones(6 * 10**6) for _ in range(4)]  # 96 MB in all
             before = resident()
             del layers
             assert (before - resident() < 48e6) is {kept}
+            return True
 
         train.loop = loop
     """
@@ -139,8 +141,9 @@ def test_every_communicator_is_opened_before_the_model_is_built(out):
         support.runtime.devices._LARGE_MESSAGE = 600
         order, calls = [], []
 
-        def gloo_group(ranks, timeout, _):
-            order.append(os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"])
+        def gloo_group(ranks, timeout, backend):
+            if backend == "nccl":
+                order.append(os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"])
             return new_group(ranks, timeout)
 
         def record(mesh, cfg):
@@ -154,12 +157,13 @@ def test_every_communicator_is_opened_before_the_model_is_built(out):
             direct = [op for op in ops if op.kind in ("send", "recv")]
             return {op.group for op in ops} | {(*op.sends, None, *op.receives) for op in direct}
 
-        def loop(trainer, run):
+        def loop(trainer, job, *_):
             with collectives.recording() as step:
                 trainer.step()
             assert set(order) == {"1"} and channels(step) <= channels(calls)
-            assert len(support.runtime.devices.groups_of_a_step(run.mesh, run.cfg)) <= 3
-            assert collectives.replay(run.saver.together(lambda: calls)) is None
+            assert len(support.runtime.devices.groups_of_a_step(job.mesh, job.cfg)) <= 3
+            assert collectives.replay(job.ranks.together(lambda: calls)) is None
+            return True
 
         dist.new_group, train.loop = gloo_group, loop
         support.runtime.devices.open_communicators = record
@@ -196,10 +200,10 @@ def test_gpus_that_share_a_word_have_rows_of_their_own():
 @quick
 @pytest.mark.parametrize(
     ("world", "layout", "count"),
-    [(8, {}, 1), (8, {"tp": 8}, 1), (8, {"tp": 2, "pp": 2, "ep": 2}, 4)],
+    [(8, {}, 1), (8, {"tp": 8}, 1), (8, {"tp": 2, "pp": 2, "ep": 2}, 3)],
 )
 def test_axes_with_the_same_ranks_share_a_communicator(world, layout, count):
-    cfg = train.Config(n_expert=4 if "ep" in layout else 0)
+    cfg = support.config.flags.Config(n_expert=4 if "ep" in layout else 0)
     assert len(devices.groups_of_a_step(mesh_of(0, world, **layout), cfg)) == count
 
 
@@ -218,7 +222,7 @@ def test_the_preset_fits_an_older_gpu_whose_attention_stores_its_scores(gpus, mo
 @quick
 def test_compiling_without_a_compiler_is_refused_with_advice_that_works(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(train.UsageError, match=r"no-such-compiler.*--no-compile"):
+    with pytest.raises(support.errors.UsageError, match=r"no-such-compiler.*--no-compile"):
         plan(TINY, "--compile")
     assert not plan(TINY, "--compile --no-compile").cfg.compile
 
@@ -226,14 +230,12 @@ def test_compiling_without_a_compiler_is_refused_with_advice_that_works(monkeypa
 def test_a_compiler_outlives_the_signal_that_stops_its_rank(out):
     patch = """
         import subprocess
-        support.runtime.devices.fuse = lambda function: function
-        support.runtime.devices.compile_blocks = lambda *_: None
+        support.runtime.devices.compile_layers = lambda *_: None
         support.config.resolve.check_compiler = lambda *_: None
-        def signal_both(_, votes):
+        def signal_both(_):
             code = "import os; os.kill(os.getpid(), 15); os.kill(os.getppid(), 15)"
             subprocess.run([sys.executable, "-S", "-c", code], check=True)
-            while not votes()[0]:
-                time.sleep(0.01)
+            wait_for_a_stop()
         before(train.Trainer, "step", signal_both, call=3)
     """
     start(0, out, "--compile", patch=patch).succeeds()
@@ -292,7 +294,9 @@ def test_the_ranks_of_a_machine_share_its_memory(tmp_path, monkeypatch, files, s
     model = "--n-embd 1024 --ffn-hidden 1024 --dtype float32"  # 30 M parameters
     plan(TINY, model, world=4)  # on four machines
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    with pytest.raises(train.UsageError, match=rf"4 ranks here need at least 1\.6 GB.*{source}"):
+    with pytest.raises(
+        support.errors.UsageError, match=rf"4 ranks here need at least 1\.6 GB.*{source}"
+    ):
         plan(TINY, model, world=4)
     plan(TINY, model, "--shard-weights", world=4)
 
@@ -311,15 +315,14 @@ def test_the_ranks_of_a_machine_share_its_memory(tmp_path, monkeypatch, files, s
 )
 def test_the_least_need_is_just_below_what_the_ranks_hold(flags):
     the_plan = cfg, shape, _ = plan(TINY, "--n-embd 64", flags, world=8)
-    names = "tp", "cp", "pp", "ep", "etp", "optimizer_instances", "shard_weights"
     held = written = state = snapshot = 0
     for rank in range(8):
-        trainer = train.Trainer(the_plan, mesh_of(rank, 8, **{n: getattr(cfg, n) for n in names}))
+        trainer = on_meta(the_plan, rank, 8)
         tensors = [
             tensor for moments in trainer.optimizer.state.values() for tensor in moments.values()
         ]
         for bucket in trainer.data_parallel.buckets:
-            tensors += bucket.weights, bucket.my_weights, bucket.grads, bucket.casts
+            tensors += bucket.weights, bucket.my_weights, bucket.grads
         held += sum(storage.nbytes() for storage in {x.untyped_storage() for x in tensors})
         written += sum(box.data.nbytes for box in trainer.boxes(once=True))
         need = memory_estimate.least_need(cfg, shape, 8, rank * cfg.pp // 8)

@@ -54,12 +54,9 @@ def test_signals_to_one_rank_make_all_finish_the_step_and_save(out, name):
 @pytest.mark.parametrize(
     ("moment", "step"),
     [
-        ('support.runtime.run, "resolve", stop', 0),
-        ('train.Trainer, "validation_losses", stop, 1', 2),
-        (
-            'train.Trainer, "validation_losses", stop, 3',
-            6,
-        ),  # the last: it is caught up without a step
+        ('support.runtime.job, "resolve", stop', 0),
+        ('train.Trainer, "evaluate", stop, 1', 2),
+        ('train.Trainer, "evaluate", stop, 3', 6),  # the last: it is caught up without a step
         ('checkpoint, "_write_rank_file", stop', None),
     ],
 )
@@ -89,12 +86,7 @@ def test_a_time_limit_saves_and_stops(out):
 
 @pytest.mark.parametrize("name", ["TERM", "USR1", "KILL"])
 def test_a_signal_to_the_launcher_or_its_death_saves_and_leaves_no_orphan(out, name):
-    patch = """
-        def wait_to_be_stopped(trainer, votes):
-            while not votes()[0]:
-                time.sleep(0.01)
-        before(train.Trainer, "step", wait_to_be_stopped, call=3)
-    """
+    patch = 'before(train.Trainer, "step", wait_for_a_stop, call=3)'
     job = torchrun(2, out, MOE, patch=patch)
     wait_until(lambda: steps_logged(out) == 2)
     assert len(job.workers()) == 2
@@ -245,27 +237,27 @@ def test_weights_that_are_not_finite_are_never_saved(out):
         checkpoint.Checkpointer(out),
         checkpoint.Box("x", (1,), 0, torch.tensor([math.inf])),
     )
-    saver.save(checkpoint.TrainState(step=99), [box], {})
     with pytest.raises(checkpoint.CheckpointError, match="not finite"):
-        saver.poll(wait=True)
+        saver.emergency_save(checkpoint.TrainState(step=99), [box], {}, {})
     assert status(out)[0] == "failed" and 99 not in saved(out)
 
 
 def test_bad_data_that_one_rank_meets_stops_all_of_them_with_a_save(out):
     patch = """
-        windows = train.Tokens.windows
+        windows = support.data.dataset.Tokens.windows
         def spoiled(tokens, numbers, seq_len):
             if numbers == bad:
-                raise train.UsageError("shard_7.npy has changed")
+                raise support.errors.UsageError("shard_7.npy has changed")
             return windows(tokens, numbers, seq_len)
-        def choose(trainer, _):
+        def choose(trainer, cfg, shape, data, mesh):
             import numpy
-            n = trainer.data.train.n_windows(8)
-            bad.extend(train.shuffled(numpy.arange(28, 32), n, 0).tolist())  # step 4, dp rank 1
+            n = data.train.n_windows(8)
+            samples = numpy.arange(28, 32)  # of step 4, on dp rank 1
+            bad.extend(support.data.order.shuffled(samples, n, 0).tolist())
         bad = []
         if RANK == 3:
-            before(train.Trainer, "initialize", choose)
-        train.Tokens.windows = spoiled
+            before(train.Trainer, "__init__", choose)
+        support.data.dataset.Tokens.windows = spoiled
     """
     job = start(4, out, MOE, "--pp 2 --ep 2", patch=patch).fails()
     assert set(job.codes.values()) == {2} and "shard_7.npy" in job.error

@@ -6,7 +6,6 @@ import re
 import pytest
 
 import support
-import train
 from harness import ROOT, TEXT, TINY, calm, plan, quick, start, torchrun
 from support.config.constraints import EXPERTS, LIMITS
 from support.config.warnings import warnings_for
@@ -15,7 +14,7 @@ LONGEST = len(TEXT) - len(TEXT) * 9 // 10 - 1  # window that the validation spli
 
 
 def refusal(*flags, world=1):
-    with pytest.raises(train.UsageError) as refused:
+    with pytest.raises(support.errors.UsageError) as refused:
         plan(*flags, world=world)
     assert "\n" not in str(refused.value)
     return str(refused.value)
@@ -86,7 +85,7 @@ def test_every_remedy_works_for_random_settings():
         flags, world = random_flags(rng, f"{LAYOUT} {MODEL}".split()), rng.randint(1, 12)
         try:
             plan(TINY, flags, world=world)
-        except train.UsageError:
+        except support.errors.UsageError:
             followed += len(follow(TINY, flags, world=world))
     assert followed > 100
 
@@ -145,8 +144,8 @@ def test_a_bad_flag_is_named(flags, named):
 
 
 def warnings(*flags, world=1):
-    given = train.parse_flags(" ".join([TINY, *flags]).split())
-    return list(warnings_for(train.prepare(given, world).cfg, given, world))
+    given = support.config.flags.parse_flags(" ".join([TINY, *flags]).split())
+    return list(warnings_for(support.config.resolve.resolve(given, world).cfg, given, world))
 
 
 @quick
@@ -202,7 +201,7 @@ def test_only_rank_0_warns(out):
 )
 def test_a_bad_config_file_is_refused_by_key(tmp_path, text, named):
     (tmp_path / "run.toml").write_text(text)
-    with pytest.raises(train.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         plan(["--config", tmp_path / "run.toml"])
 
 
@@ -214,7 +213,7 @@ def test_flags_override_the_config_file_and_may_use_underscores(tmp_path):
     cfg = plan(["--config", tmp_path / "run.toml"], "--n_head=8 --no-recompute").cfg
     assert (cfg.n_layer, cfg.n_head, cfg.lr, cfg.recompute) == (3, 8, 1.0, False)
     for preset in (ROOT / "configs").glob("*.toml"):
-        assert train.parse_flags(["--config", str(preset)])
+        assert support.config.flags.parse_flags(["--config", str(preset)])
 
 
 @quick

@@ -11,7 +11,9 @@ import torch
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 import checkpoint
+import model
 import parallel
+import support
 import train
 from harness import (
     ROOT,
@@ -28,6 +30,7 @@ from harness import (
     words,
     write_tokens,
 )
+from support.data.loader import Loader
 from support.data.order import Dealer, Order
 from tools import hf
 from tools._common import tensor_counter
@@ -94,7 +97,11 @@ def test_a_batch_has_the_windows_of_its_sources_and_none_repeats_within_an_epoch
     the_plan = plan(WITHOUT_DATA, sources("code=1,textbooks=1"))
     code, textbooks = the_plan.data.corpora
     n = code.train.n_windows(8)
-    windows = train.Loader(the_plan).training(np.arange(2 * n)).windows.tolist()
+    windows = (
+        Loader(the_plan.cfg, the_plan.data, checkpoint.Ranks())
+        .training(np.arange(2 * n))
+        .windows.tolist()
+    )
     assert sorted(windows[::2]) == sorted(code.train.windows(range(n), 8).tolist())
     assert windows[1] in textbooks.train.windows(range(textbooks.train.n_windows(8)), 8).tolist()
 
@@ -122,16 +129,16 @@ def test_bad_input_is_refused_by_its_cause(tmp_path, monkeypatch, flags, named):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a").write_text(TEXT)
     write_tokens(tmp_path / "gpt2", "llm.c 1", range(999))
-    with pytest.raises(train.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         plan(flags)
 
 
 @quick
 def test_start_up_reads_little_of_each_source_of_a_mixture(tmp_path, monkeypatch):
     path, sizes = write_tokens(tmp_path / "a", "llm.c 1", np.zeros(10**6, int)), []
-    gather = train.Tokens._gather
+    gather = support.data.dataset.Tokens._gather
     monkeypatch.setattr(
-        train.Tokens, "_gather", lambda *args: sizes.append(args[2]) or gather(*args)
+        support.data.dataset.Tokens, "_gather", lambda *args: sizes.append(args[2]) or gather(*args)
     )
     plan(f"--mix {path}=1")
     assert sum(sizes) == 2 * 2**14
@@ -157,9 +164,9 @@ def test_a_source_that_stays_or_returns_goes_on_where_it_stood(sources, tmp_path
     assert read == windows(order_after(None, alone), range(30))
 
     branch = plan(WITHOUT_DATA, "--n-layer 2", alone, ["--branch-from", third])
-    trainer = train.Trainer(branch, parallel.Mesh())
-    trainer.initialize(
-        (checkpoint.latest(third), checkpoint.read_manifest(checkpoint.latest(third)))
+    trainer = train.Trainer(*branch, parallel.Mesh())
+    support.runtime.manifests.initialize(
+        trainer, (checkpoint.latest(third), checkpoint.read_manifest(checkpoint.latest(third)))
     )
     assert windows(trainer.loader.order, range(40, 50)) == read[-10:]
 
@@ -253,9 +260,9 @@ def test_attention_within_documents_is_masked_attention_in_less_memory():
         .cumsum(1)
     )
     mask = (document[:, None, :, None] == document[:, None, None, :]).tril()
-    for edges in None, starts:
+    for edges in [], starts:
         with tensor_counter.counting("cpu") as memory:
-            y = parallel.context_parallel_attention(q, k, v, parallel.Group(), edges)
+            y = model.attention_in_documents(q, k, v, edges)
         kept.append(memory.live)
     for z in y, torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True):
         results.append([z, *torch.autograd.grad(z.square().sum(), (q, k, v))])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import checkpoint
-import train
+import support
 from harness import (
     DENSE,
     EVERYTHING,
@@ -73,9 +73,9 @@ def test_a_run_can_change_its_layout_at_every_step(out, optimizer):
 @quick
 def test_counters_past_32_bits_survive_a_broadcast_a_save_and_a_resume(out, tmp_path):
     patch = """
-        def jump(trainer, _):  # only in a new run: a resumed one must get them from rank 0
+        def jump(_, trainer):  # only in a new run: a resumed one must get them from rank 0
             trainer.state.__init__(2**32 + 1, 2**40, 2**33, 2**62)
-        before(train.Trainer, "initialize", jump)
+        before(support.runtime.job.Job, "begin", jump)
     """
     steps = f"--steps {2**32 + 5} --eval-every 0"
     run(2, out, steps, f"--stop-after {2**32 + 3}", patch=patch)
@@ -134,7 +134,7 @@ def test_init_from_takes_the_shape_and_weights_and_starts_at_step_0(out, tmp_pat
     assert metrics(out)[0] == pytest.approx(
         {"step": 0, "val_loss": metrics(source)[-1]["val_loss"]}
     )
-    with pytest.raises(train.UsageError, match="--n-layer 4, not 3"):
+    with pytest.raises(support.errors.UsageError, match="--n-layer 4, not 3"):
         plan(TINY, flags, "--n-layer 3", world=2)
     shutil.rmtree(source)  # the same command still resumes
     assert [line["step"] for line in metrics(run(2, out, flags))] == list(range(7))
@@ -188,7 +188,7 @@ DAMAGE = {
     "broken manifest": lambda path: os.truncate(path / "manifest.json", 100),
     "missing manifest": lambda path: (path / "manifest.json").unlink(),
     "changed format": lambda path: (path / "manifest.json").write_text(
-        (path / "manifest.json").read_text().replace('"format": 1', '"format": 3')
+        (path / "manifest.json").read_text().replace('"format": 3', '"format": 1')
     ),
     "changed counter": lambda path: flip_a_bit(
         path / "manifest.json", (path / "manifest.json").read_text().index('"step": ') + 8

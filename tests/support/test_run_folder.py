@@ -1,5 +1,6 @@
 """A launch says what it changes, and keeps what is in its folder."""
 
+import functools
 import json
 import os
 import shutil
@@ -13,7 +14,6 @@ import torch
 
 import checkpoint
 import support
-import train
 from harness import (
     ENV,
     MOE,
@@ -253,7 +253,9 @@ def test_a_resume_takes_back_later_steps_and_keeps_every_other_line(tmp_path, be
         return "".join(line(part) if isinstance(part, int) else part for part in parts)
 
     (tmp_path / "metrics.jsonl").write_text(text(before))
-    support.runtime.log_files.History(tmp_path, 3, train.Config()).add({"step": 4, "loss": 1.0})
+    support.runtime.log_files.History(tmp_path, 3, support.config.flags.Config()).add(
+        {"step": 4, "loss": 1.0}
+    )
     assert (tmp_path / "metrics.jsonl").read_text() == text([*after, 4])
 
 
@@ -263,7 +265,7 @@ def test_a_resume_parses_only_the_end_of_the_history(tmp_path, monkeypatch):
     parsed, real = [], json.loads
     monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or real(text))
     assert support.runtime.log_files.last_line(tmp_path, 9_995)["step"] == 9_995
-    support.runtime.log_files.History(tmp_path, 9_995, train.Config())
+    support.runtime.log_files.History(tmp_path, 9_995, support.config.flags.Config())
     assert len(parsed) < 20 and steps_logged(tmp_path) == 9_995
 
 
@@ -322,19 +324,20 @@ def test_a_run_whose_folder_is_deleted_stops_and_says_so(out, tmp_path):
     assert "deleted" in first.fails().error and contents(out) == before
 
 
-def save(saver, step):
-    saver.save(checkpoint.TrainState(step), [checkpoint.Box("x", (9,), 0, torch.ones(9))], {})
-    saver.poll(wait=True)
+def save(out, step):
+    """And keep only this one."""
+    prune = functools.partial(support.runtime.run_folder.prune, out, 1, pytest.fail)
+    saver, box = checkpoint.Checkpointer(out, after_commit=prune), ("x", (9,), 0, torch.ones(9))
+    saver.emergency_save(checkpoint.TrainState(step), [checkpoint.Box(*box)], {}, {})
 
 
 @quick
 def test_a_checkpoint_is_not_pruned_under_its_reader(out):
-    saver = checkpoint.Checkpointer(out, keep_last=1)
-    save(saver, 1)
+    save(out, 1)
     with checkpoint.reading(out) as path:
-        save(saver, 2)
+        save(out, 2)
         assert saved(out) == [1, 2] and checkpoint.verify(path)
-    save(saver, 3)
+    save(out, 3)
     assert saved(out) == [3]
 
 
@@ -343,17 +346,13 @@ def test_a_checkpoint_is_not_pruned_under_its_reader(out):
 def test_a_reader_that_is_overtaken_at_any_point_gets_a_whole_checkpoint(
     out, monkeypatch, function
 ):
-    saver, real, steps = (
-        checkpoint.Checkpointer(out, keep_last=1),
-        getattr(checkpoint, function),
-        [2],
-    )
-    save(saver, 1)
+    real, steps = getattr(checkpoint, function), [2]
+    save(out, 1)
 
     def overtaken(*args):
         result = real(*args)
         if steps and threading.current_thread() is threading.main_thread():
-            save(saver, steps.pop())
+            save(out, steps.pop())
         return result
 
     monkeypatch.setattr(checkpoint, function, overtaken)
@@ -376,8 +375,8 @@ def test_only_rank_0_receives_the_index_and_nobody_polls_a_healthy_run(out, tmp_
                     note(f"index@{{RANK}}")
             setattr(dist, name, spy)
         look_at("all_gather_object", lambda received, *_: received)
-        look_at("broadcast_object_list", lambda received: received)
-        look_at("gather_object", lambda _, received: received)
+        look_at("broadcast_object_list", lambda received, *_: received)
+        look_at("gather_object", lambda _, received, *__: received)
         def read(path):
             if path.name == "status.json" and threading.current_thread().name == "watchdog":
                 note("poll")
@@ -421,5 +420,5 @@ def test_closed_standard_streams_change_nothing(out):
 
 @quick
 def test_decay_steps_are_refused_where_they_would_be_ignored():
-    with pytest.raises(train.UsageError, match="wsd"):
+    with pytest.raises(support.errors.UsageError, match="wsd"):
         plan(TINY, "--decay-steps 2")

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import transformers
 
 import checkpoint
-import train
+import support
 from harness import (
     MOE,
     ROOT,
@@ -161,7 +161,7 @@ def test_the_answers_and_their_ends_are_scored_and_nothing_else(
 )
 def test_a_record_that_cannot_be_marked_is_named_by_its_line(tmp_path, family, messages, cause):
     chat_tokenizer(tmp_path / "bpe", family)
-    with pytest.raises(train.UsageError, match=cause):
+    with pytest.raises(support.errors.UsageError, match=cause):
         prepared(tmp_path, [talk("a", "b"), messages])
     assert not (tmp_path / "tokens").exists()
 
@@ -191,10 +191,10 @@ def test_packing_keeps_each_conversation_in_one_window_and_counts_what_it_cuts(t
         shutil.copytree(folder, tmp_path / "both" / name)
     assert found(opened(tmp_path / "both", 16).train) == expected[:5] * 2
     for other in 8, 17, 32:
-        with pytest.raises(train.UsageError, match=f"--seq-len 16, not {other}"):
+        with pytest.raises(support.errors.UsageError, match=f"--seq-len 16, not {other}"):
             opened(folder, other)
     prepared(tmp_path, [talk(*pair) for pair in talks], out="both/c")
-    with pytest.raises(train.UsageError, match="not packed as"):
+    with pytest.raises(support.errors.UsageError, match="not packed as"):
         opened(tmp_path / "both", 16)
 
 
@@ -221,7 +221,7 @@ def test_the_marks_are_part_of_the_fingerprint_and_cannot_pass_for_tokens(tmp_pa
     assert first.fingerprint["train"] != second.fingerprint["train"]
     assert np.load(tmp_path / "tokens/train_00000.npy").dtype.kind not in "iu"
     (tmp_path / "a.txt").write_text(TEXT)
-    with pytest.raises(train.UsageError, match="--seq-len packs conversations"):
+    with pytest.raises(support.errors.UsageError, match="--seq-len packs conversations"):
         prepare_here(tmp_path, [tmp_path / "a.txt"], "--seq-len 8", out="text")
 
 
@@ -254,7 +254,9 @@ def uneven(tmp_path_factory):
     ]
     data = prepared(folder, talks, "--val-tokens 200")
     shard = np.load(data / "train_00000.npy")
-    for number in train.shuffled(np.arange(16, 24), (len(shard) - 1) // LENGTH, seed=0):
+    for number in support.data.order.shuffled(
+        np.arange(16, 24), (len(shard) - 1) // LENGTH, seed=0
+    ):
         shard["scored"][number * LENGTH + 1 : (number + 1) * LENGTH + 1] = False
     np.save(data / "train_00000.npy", shard)
     counts = batch(opened(data, LENGTH).train, range(48))[1].sum(1).reshape(6, 8)
@@ -263,7 +265,7 @@ def uneven(tmp_path_factory):
 
 
 def batch(split, samples):
-    order = train.shuffled(np.array(samples), split.n_windows(LENGTH), seed=0).tolist()
+    order = support.data.order.shuffled(np.array(samples), split.n_windows(LENGTH), seed=0).tolist()
     return (
         split.windows(order, LENGTH),
         split.scored(order, LENGTH),
@@ -343,7 +345,7 @@ def test_the_losses_are_those_of_transformers_on_each_conversation_alone(uneven,
 MEAN_FOR_EACH_MICRO_BATCH = """
 def average(pipeline, batches, *_):
     for batch in batches:
-        batch.scale = 1 / (len(batches) * (batch.targets >= 0).sum().clamp(min=1).item())
+        batch.per_target = 1 / (len(batches) * (batch.targets >= 0).sum().clamp(min=1).item())
 before(parallel.Pipeline, "run", average)
 """
 
@@ -377,7 +379,7 @@ def test_an_older_folder_trains_as_it_did_with_a_warning(out):
     assert metrics(out) == [pytest.approx(line, rel=1e-9) for line in expected["metrics"]]
     assert checkpoint.read_manifest(checkpoint.latest(out))["data"] == expected["data"]
     assert "tools.prepare again" in job.output
-    with pytest.raises(train.UsageError, match=r"tools\.prepare"):
+    with pytest.raises(support.errors.UsageError, match=r"tools\.prepare"):
         plan(TINY, expected["flags"], ["--data", fixture / "chat"], "--mask-documents")
 
 

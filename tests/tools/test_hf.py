@@ -17,7 +17,7 @@ import transformers
 
 import checkpoint
 import model
-import train
+import support
 from harness import (
     DENSE,
     MOE,
@@ -41,7 +41,6 @@ from harness import (
     words,
     write_tokens,
 )
-from support.config import saved_shape
 from tools import hf, sample
 from tools._common import tokenizing
 from tools.hf import _families, _weights
@@ -117,8 +116,7 @@ def test_a_model_goes_in_and_out_with_its_logits_and_its_config(tmp_path, name, 
     theirs.save_pretrained(tmp_path / "theirs", max_shard_size="1GB" if name == "llama" else "30KB")
     hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
     assert_same_logits(theirs, tmp_path / "ours")
-    needed = checkpoint.verify(checkpoint.locate(tmp_path / "ours"))["format"]
-    assert needed == (1 if name in ("llama", "mixtral") else 2)
+    assert checkpoint.verify(checkpoint.locate(tmp_path / "ours"))["format"] == checkpoint.FORMAT
 
     hf.export_model(tmp_path / "ours", tmp_path / "back", shard_mb=0.03)
     assert len({file.stat().st_mode for file in (tmp_path / "back").iterdir()}) == 1
@@ -202,7 +200,7 @@ def test_training_in_any_layout_gives_the_losses_of_transformers_with_adamw(
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
     optimizer, tokens = torch.optim.AdamW(groups, 0.01, (0.9, 0.95)), plan(flags).data.train
     for step, line in enumerate(metrics(out)[1:]):
-        order = train.shuffled(4 * step + np.arange(4), tokens.n_windows(16), seed=0)
+        order = support.data.order.shuffled(4 * step + np.arange(4), tokens.n_windows(16), seed=0)
         windows = torch.from_numpy(tokens.windows(order.tolist(), 16))
         loss = theirs(windows, labels=windows).loss
         loss.backward()
@@ -224,7 +222,7 @@ def test_a_format_2_checkpoint_still_loads_and_resumes(out):
     shutil.copytree(fixture / "checkpoints", out / "checkpoints")
     expected = json.loads((fixture / "expected.json").read_text())
     manifest = checkpoint.verify(checkpoint.latest(out))
-    assert manifest["format"] == 2 and set(saved_shape._FORMAT_2.split()) <= set(manifest["model"])
+    assert manifest["format"] == 2
     logits = sample.load_model(out)(torch.tensor([expected["tokens"]]))
     assert logits[0, -1, :8].tolist() == pytest.approx(expected["logits"], abs=1e-5)
     Share(0, words(["--data", TINY.split()[1], "--out-dir", out], expected["flags"])).succeeds()
@@ -266,7 +264,7 @@ def test_a_format_2_checkpoint_still_loads_and_resumes(out):
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, change, named):
     their_model(name).save_pretrained(tmp_path / "theirs")
     edit(tmp_path / "theirs/config.json", change)
-    with pytest.raises(train.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
     assert os.listdir(tmp_path) == ["theirs"]
 
@@ -283,7 +281,7 @@ def test_weights_that_are_cut_short_quantized_or_not_finite_are_refused(tmp_path
         (safetensors.torch.save(tensors | {name: torch.full([32], math.nan)}), name),
     ]:
         file.write_bytes(content)
-        with pytest.raises(train.UsageError, match=named):
+        with pytest.raises(support.errors.UsageError, match=named):
             hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
         assert os.listdir(tmp_path) == ["theirs"]
 
@@ -308,7 +306,7 @@ def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_nothing(tmp_path):
     ],
 )
 def test_a_shape_that_no_family_has_is_refused_by_name(fields, named):
-    with pytest.raises(train.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         _families.write_config(model.ModelConfig(9, 2, 2, 2, 8, 8, **fields), 8, None)
 
 
@@ -318,7 +316,7 @@ def test_a_field_added_to_the_config_is_refused_where_it_changes_the_model(monke
     edited = dataclasses.make_dataclass("Edited", field, bases=(model.ModelConfig,), frozen=True)
     monkeypatch.setattr(_families, "ModelConfig", edited)
     assert _families.write_config(edited(9, 2, 2, 2, 8, 8), 8, None)["model_type"] == "llama"
-    with pytest.raises(train.UsageError, match="soft_cap"):
+    with pytest.raises(support.errors.UsageError, match="soft_cap"):
         _families.write_config(edited(9, 2, 2, 2, 8, 8, soft_cap=30.0), 8, None)
 
 
@@ -526,7 +524,7 @@ def test_a_tokenizer_goes_with_its_model_and_data_of_another_is_refused(tmp_path
     new_tokenizer(tmp_path / "other", 279)
     prepare(tmp_path, [tmp_path / "a.txt"], tokenizer="other").succeeds()
     for data in (tmp_path / "tokens").rename(tmp_path / "other-tokens"), tmp_path / "a.txt":
-        with pytest.raises(train.UsageError, match="tokenizer"):
+        with pytest.raises(support.errors.UsageError, match="tokenizer"):
             plan(["--init-from", tmp_path / "ours", "--data", data])
     prepare(tmp_path, [tmp_path / "a.txt"], tokenizer="ours").succeeds()
     flags = ["--init-from", tmp_path / "ours", "--data", tmp_path / "tokens", "--out-dir", out]

@@ -10,8 +10,8 @@ import torch
 
 import checkpoint
 import model
-import train
-from harness import ROOT, TINY, quick, start, tool, words
+import support
+from harness import ROOT, TINY, Share, edited, n_parameters, quick, start, tool, words
 from support.config import memory_estimate
 from tools import plan as planner
 from tools.plan import _dry_run, _search
@@ -54,14 +54,14 @@ MEASURE = """
 
     def peak_of(flags):
         "From the allocator's own reports, which know nothing of tools._common.tensor_counter."
-        plan = train.prepare(train.parse_flags(flags.split()), 4)
-        mesh = train.start_mesh(plan.cfg)
+        plan = support.config.resolve.resolve(support.config.flags.parse_flags(flags.split()), 4)
+        mesh = support.runtime.devices.start_mesh(plan.cfg)
         torch.set_num_threads(1)
         for _ in range(5):
             gc.collect()
             with profile(profile_memory=True) as profiler:
-                trainer = train.Trainer(plan, mesh)
-                trainer.initialize(None)
+                trainer = train.Trainer(*plan, mesh)
+                trainer.model.initialize(0, 0.02)
                 trainer.step()
                 trainer.step()
                 for bucket in trainer.data_parallel.buckets:
@@ -83,7 +83,7 @@ MEASURE = """
         return verify.compare(flags.split()).bytes_per_step
 
     def main():
-        parallel.connect(datetime.timedelta(seconds=240))
+        support.runtime.joining.connect(datetime.timedelta(seconds=240))
         gc.freeze()
         with open(f"FOLDER/{RANK}.json", "w") as file:
             json.dump([MEASURED(flags) for flags in RUNS], file)
@@ -94,10 +94,10 @@ MEASURE = """
 """
 
 
-def measured(function, runs, folder):
+def measured(function, runs, folder, source=None):
     """For each run, what each of four real ranks found."""
     patch = MEASURE.replace("MEASURED", function).replace("RUNS", repr(runs))
-    start(4, folder, patch=patch.replace("FOLDER", str(folder))).succeeds()
+    start(4, folder, patch=patch.replace("FOLDER", str(folder)), source=source).succeeds()
     ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
     return zip(*ranks, strict=True)
 
@@ -172,7 +172,7 @@ def test_the_formulas_are_near_the_count(flags):
 def test_a_plan_counts_the_communicators_and_the_host_memory_of_a_save():
     plain, split = (layout_of(LLAMA, "--ranks 8 --n-layer 2", f) for f in ("", "--tp 2 --pp 2"))
     assert plain.room == 0.9 * 85e9 - 1e9 and split.room == plain.room - 4 * 0.5e9
-    assert planner._host_bytes(plain) == 12 * plain.shape.count_parameters() / 8
+    assert planner._host_bytes(plain) == 12 * n_parameters(plain.shape) / 8
 
 
 @quick
@@ -212,10 +212,28 @@ def test_an_edit_of_the_model_shows_in_the_plan(monkeypatch):
     assert after.activations - before.activations > 2 * 4096 * (2048 + 512)
 
 
+def test_a_new_schedule_shows_in_the_plan_as_it_runs(tmp_path):
+    source = edited(tmp_path, "A new schedule: ZB-V")
+    flags = f"{WIDE} --pp 2 --schedule zb-v --micro-batch-size 1 --global-batch-size 20"
+    for more in "", "--tie-embeddings":
+        argv = words(flags, more, "--ranks 4 --json", [tmp_path / "plan.json"])
+        Share(0, argv, entry="tools.plan", source=source).succeeds()
+        (layout,) = json.loads((tmp_path / "plan.json").read_text())
+        (peaks,) = measured("peak_of", [f"{flags} {more}"], tmp_path, source)
+        real = torch.tensor(peaks).view(2, -1).amax(1).tolist()
+        assert [stage["peak"] for stage in layout["stages"]] == pytest.approx(real, rel=0.03)
+        assert layout["idle_share"] == pytest.approx(1 / (6 * 10 + 1))
+
+    argv[argv.index("float32")] = "float64"  # as verify runs
+    Share(0, argv, entry="tools.plan", source=source).succeeds()
+    (traffic,) = measured("traffic_of", [f"{flags} {more}"], tmp_path, source)
+    assert json.loads((tmp_path / "plan.json").read_text())[0]["bytes_per_step"] == traffic[0]
+
+
 @quick
 def test_an_edit_that_reads_a_value_is_refused_with_advice_that_works(monkeypatch):
     monkeypatch.setattr(model.Block, "dropout", lambda _, x, *__, **___: x * x.max().item())
-    with pytest.raises(train.UsageError, match="is_meta"):
+    with pytest.raises(support.errors.UsageError, match="is_meta"):
         layout_of(TINY)
     monkeypatch.setattr(model.Block, "dropout", lambda _, x, *__, **___: x if x.is_meta else 1 / 0)
     assert layout_of(TINY).fits
@@ -275,7 +293,7 @@ def test_a_search_gives_up_speed_for_room_and_then_asks_for_ranks(tmp_path):
 )
 def test_bad_input_is_refused_by_name(flags, named):
     for searching in False, True:
-        with pytest.raises(train.UsageError, match=named):
+        with pytest.raises(support.errors.UsageError, match=named):
             planner._layouts(job_of(flags), searching)
 
 
@@ -286,4 +304,4 @@ def test_bad_input_is_refused_by_name(flags, named):
 )
 def test_a_preset_has_the_size_of_its_namesake(preset, parameters):
     _, shape = job_of(["--config", ROOT / f"configs/{preset}.toml"], "--gpu H100").settle()
-    assert shape.count_parameters() == parameters
+    assert n_parameters(shape) == parameters

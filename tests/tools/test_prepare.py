@@ -11,7 +11,6 @@ import pytest
 import tokenizers
 
 import support
-import train
 from harness import TEXT, plan, prepare, prepare_here, quick, tokens_of
 from support.config.flags import Config
 from support.data.dataset import open_data
@@ -52,7 +51,7 @@ def test_prepare_streams_documents_into_shards_with_end_of_text_between(tmp_path
     assert np.load(tmp_path / "tokens/train_00001.npy").dtype == np.uint16
     (tmp_path / "tokens/train_00001.npy").unlink()
     support.data.formats._read_dataset_record.cache_clear()
-    with pytest.raises(train.UsageError, match="train_00001"):
+    with pytest.raises(support.errors.UsageError, match="train_00001"):
         tokens_of(["--data", tmp_path / "tokens"])
 
 
@@ -118,7 +117,7 @@ def test_what_cannot_be_read_is_named_with_its_cause(tmp_path, bpe, name, conten
         (tmp_path / name).write_text(content)
     else:
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), tmp_path / name)
-    with pytest.raises(train.UsageError, match=f"{name}.*{cause}"):
+    with pytest.raises(support.errors.UsageError, match=f"{name}.*{cause}"):
         prepare_here(tmp_path, [tmp_path / name])
 
 
@@ -192,5 +191,5 @@ def test_an_interrupted_prepare_leaves_nothing_that_looks_complete(tmp_path, bpe
     assert not (tmp_path / "tokens").exists()
     for leftover in tmp_path.glob(".*"):
         assert name == "KILL"
-        with pytest.raises(train.UsageError):
+        with pytest.raises(support.errors.UsageError):
             tokens_of(["--data", leftover])

@@ -26,6 +26,7 @@ from harness import (
     assert_same_run,
     calm,
     contents,
+    n_parameters,
     plan,
     quick,
     start,
@@ -71,7 +72,7 @@ def test_the_traced_order_is_the_schedules(schedule):
         assert [parallel.Action(**event["args"]) for event in passes] == actions
         ran |= dict(zip(actions, passes, strict=True))
     for action, event in ran.items():  # on one clock, nothing begins before its input is made
-        if needed := parallel._waits_for(action, 2 * virtual):
+        if needed := parallel.waits_for(action, 2 * virtual):
             assert end(ran[needed]) <= event["ts"]
 
     sends = {event["id"]: event for event in events(file, ph="s")}
@@ -120,7 +121,7 @@ STREAM = 8 * 8 * 16 * 8  # the bytes of a global batch between two layers
     ],
 )
 def test_each_axis_shows_the_bytes_that_its_formula_says(flags, axis, expected):
-    weights, head = plan(TINY, SMALL).shape.count_parameters() * 8, (259 + 1) * 16 * 8
+    weights, head = n_parameters(plan(TINY, SMALL).shape) * 8, (259 + 1) * 16 * 8
     named = {"weights": weights, "2 weights - head": 2 * weights - head}
     expected = {kind: named.get(size, size) for kind, size in expected.items()}
     file, moved = traced(2, f"{SMALL} {flags}"), Counter()
@@ -138,7 +139,7 @@ def test_the_peaks_show_what_a_technique_saves():
 
     assert peak(f"{PIPELINE} 1f1b") < peak(f"{PIPELINE} gpipe")
     # Weights and gradients, and half of two moments: they were there before the step began.
-    assert peak(f"{SMALL} ") > 3 * plan(TINY, SMALL).shape.count_parameters() * 8
+    assert peak(f"{SMALL} ") > 3 * n_parameters(plan(TINY, SMALL).shape) * 8
 
 
 @pytest.mark.parametrize("where", ['model.Head, "forward"', 'support.optimizers.Optimizer, "step"'])

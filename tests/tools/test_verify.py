@@ -5,7 +5,19 @@ import re
 
 import pytest
 
-from harness import AS_ON_A_GPU, DENSE, MOE, TINY, Launch, Share, calm, plan, quick, words
+from harness import (
+    AS_ON_A_GPU,
+    DENSE,
+    MOE,
+    TINY,
+    Launch,
+    Share,
+    calm,
+    n_parameters,
+    plan,
+    quick,
+    words,
+)
 from support.config import memory_estimate
 from tools._common import collectives
 
@@ -54,7 +66,7 @@ TRAPS = {
         """
         def divide(pipeline, batches):
             for batch in batches:
-                batch.scale = batch.scale / len(batches)
+                batch.per_target = batch.per_target / len(batches)
         before(parallel.Pipeline, "run", divide)
         """,
         "gradient of embedding",
@@ -84,7 +96,7 @@ TRAPS = {
         "--optimizer-instances 2",
         """
         def every_copy(data_parallel):
-            return sum(bucket.my_grads.square().sum() for bucket in data_parallel.buckets)
+            return [bucket.my_grads.square().sum() for bucket in data_parallel.buckets]
         parallel.DataParallel.squared_norm = every_copy
         """,
         "updated embedding",
@@ -95,7 +107,7 @@ TRAPS = {
         call = model.Block.__call__
         def lossy(block, x, batch):
             y, loss = call(block, x, batch)
-            return y, None if block.setup.mesh.pp.rank < block.setup.mesh.pp.size - 1 else loss
+            return y, 0 if block.setup.mesh.pp.rank < block.setup.mesh.pp.size - 1 else loss
         model.Block.__call__ = lossy
         """,
         "gradient of embedding",
@@ -103,14 +115,20 @@ TRAPS = {
     "a layer on no stage": (
         "--pp 2 --n-layer 3",
         """
-        split = parallel.split_layers
-        parallel.split_layers = lambda n, chunks: split(n // chunks * chunks, chunks)
+        split = parallel.split_evenly
+        parallel.split_evenly = lambda n, parts: split(n // parts * parts if n == 3 else n, parts)
         """,
         "gradient of embedding",
     ),
     "updated weights not gathered": (
         "",
-        "parallel.Bucket.start_gather = lambda bucket: None",
+        """
+        gather = parallel.Bucket.start_gather
+        def only_once(bucket):
+            gather(bucket)
+            bucket.release = lambda: None
+        parallel.Bucket.start_gather = only_once
+        """,
         "updated embedding",
     ),
     "rotary angles from local positions": (
@@ -123,7 +141,7 @@ TRAPS = {
     ),
     "a sharded gradient that keeps only its last micro-batch": (
         "--shard-weights --micro-batch-size 2",
-        'before(parallel._ShardedBucket, "start_sum", lambda bucket: bucket.my_grads.zero_())',
+        'before(parallel.Bucket, "start_sum_over_sharers", lambda b: b.zero3 and b.zero_grad())',
         "gradient of embedding",
     ),
     "a crossed send": (
@@ -131,10 +149,10 @@ TRAPS = {
         """
         program = parallel._program
         def sends_first(*args):
-            events, stage = list(program(*args)), args[4]
+            events, stage = list(program(*args)), args[1]
             for i in range(len(events) - 1):
                 pair = events[i : i + 2]
-                if all(isinstance(event, parallel._Transfer) for event in pair):
+                if all(isinstance(event, parallel.Transfer) for event in pair):
                     events[i : i + 2] = sorted(pair, key=lambda transfer: transfer.source != stage)
             return events
         parallel._program = sends_first
@@ -217,7 +235,7 @@ def test_each_axis_moves_the_bytes_that_its_formula_says(tmp_path):
     tokens, layers, width, word = 8 * 8, 2, 16, 8
     stream, weights = (
         tokens * width * word,
-        plan(TINY, "--n-layer 2").shape.count_parameters() * word,
+        n_parameters(plan(TINY, "--n-layer 2").shape) * word,
     )
     assert traffic(4, "")["dp"] == traffic(4, "--optimizer-instances 4")["dp"] == 2 * 3 * weights
     # --bitwise reduces 8 bytes and gathers 4, and pads each bucket's rows to 64 elements.
@@ -235,13 +253,11 @@ def test_each_axis_moves_the_bytes_that_its_formula_says(tmp_path):
 @pytest.mark.parametrize("broken", [False, True])
 def test_verify_in_bfloat16_catches_what_float64_cannot_reach(broken):
     patch = """
-        cast = parallel.Bucket.cast
-        def sloppy(bucket):
-            was_stale = bucket.casts_are_stale
-            cast(bucket)
-            if was_stale and bucket.casts.dtype == torch.bfloat16:
-                bucket.casts.data.mul_(1.2)
-        parallel.Bucket.cast = sloppy
+        def sloppy(bucket, gather=parallel.Bucket.start_gather):
+            if not bucket.is_gathered and bucket.weights.dtype == torch.bfloat16:
+                gather(bucket), bucket.wait(), bucket.weights.mul_(1.2)
+            gather(bucket)
+        parallel.Bucket.start_gather = sloppy
     """
     job = verify(2, "--shard-weights --dtype bfloat16", patch=patch if broken else None).wait()
     assert (job.code, "bfloat16" in job.error) == (broken, broken), job.output
@@ -255,7 +271,7 @@ def test_verify_runs_from_the_end_of_a_warm_up():
 def test_a_batch_in_which_nothing_is_scored_raises_no_false_alarm():
     patch = """
         import numpy
-        train.Tokens.scored = lambda _, numbers, n: numpy.zeros((len(numbers), n), bool)
+        support.data.dataset.Tokens.scored = lambda _, rows, n: numpy.zeros((len(rows), n), bool)
     """
     verify(2, "--n-expert 2 --ep 2", patch=patch).succeeds()
 

@@ -43,7 +43,7 @@ _KINDS = {
 # A call's frames on the stack tell its axis, since axes with the same ranks share a communicator.
 # They also tell what was asked for: on a CPU, an all-to-all stands in for two other collectives.
 _METHODS = {
-    getattr(parallel.Group, name).__code__: name
+    getattr(parallel.Group, f"start_{name}").__code__: name
     for name in ("all_reduce", "all_to_all", "all_gather", "reduce_scatter")
 }
 _LIBRARIES = (__file__, parallel.__file__, str(Path(torch.__file__).parent))

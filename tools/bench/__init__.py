@@ -1,13 +1,13 @@
 """Measure nanoshard against its peers on this machine.
 
 Each comparison runs its contenders in turn, several times, each in new processes, and gives the
-ratio of the medians. A peer outside PyTorch is given as a folder; without one, it is left out.
+ratio of their quickest steps, since a busy machine only ever adds time. A peer outside PyTorch is
+given as a folder; without one, it is left out.
 """
 
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,9 +18,9 @@ from typing import Any, NoReturn
 
 import torch
 
-import train
+from support.config.flags import Parser
+from support.errors import RunError, UsageError
 from tools._common import cli
-from train import RunError, UsageError
 
 _ROOT = Path(__file__).parents[2]
 _SIZE = "--n-layer 6 --n-embd 384 --n-head 6 --seq-len 256"  # 10.8 M parameters
@@ -98,7 +98,7 @@ def _nanogpt(folder: Path, flags: str, whole: bool = False) -> _Contender:
         found = [(at, re.match(r"iter \d+: loss (\S+), time (\S+)ms", line)) for at, line in lines]
         if not whole:
             times = [float(match[2]) / 1e3 for _, match in found if match]
-            return {"seconds": statistics.median(times[2:])}
+            return {"seconds": min(times[2:])}
         last = next(line for _, line in reversed(lines) if "val loss" in line)
         curve = [(at, float(match[1])) for at, match in found if match]
         return {"seconds": lines[-1][0], "val_loss": float(last.split()[-1]), "curve": curve}
@@ -234,20 +234,20 @@ def _comparisons(args: Any) -> dict[str, dict[str, _Contender]]:
 
 
 def _summarise(results: dict[str, list[_Result]]) -> None:
-    first = statistics.median(run["seconds"] for run in next(iter(results.values())))
+    first = min(run["seconds"] for run in next(iter(results.values())))
     for who, runs in results.items():
         seconds = [run["seconds"] for run in runs]
-        median = statistics.median(seconds)
+        quickest = min(seconds)
         notes = [runs[0].get("dtype", "")]
         for key, form in _FIGURES.items():
             if key in runs[0]:
                 notes.append(f"{key} " + " ".join(form.format(run[key]) for run in runs))
-        spread = f"({min(seconds):.3f} to {max(seconds):.3f})"
-        print(f"  {who:40} {median:8.3f} s {spread} {first / median:6.2f}x  {'  '.join(notes)}")
+        times = f"{quickest:8.3f} s (to {max(seconds):.3f})"
+        print(f"  {who:40} {times} {first / quickest:6.2f}x  {'  '.join(notes)}")
 
 
 def _bench() -> None:
-    parser = train.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     known = (
         "loss step vocab step-bfloat16 vocab-bfloat16 head fsdp dp pp tp experts bitwise documents "
         f"save gpu; on request {' '.join(_ON_REQUEST)}"
@@ -266,7 +266,7 @@ def _bench() -> None:
     about: dict = getattr(torch.cpu, "get_capabilities", dict)()
     cpu = about.get("cpu_name", os.uname().machine)
     print(f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    print("median (fastest to slowest run), and speed against the first of each group")
+    print("the quickest step (to that of the slowest run), and speed against the first of a group")
     everything: dict[str, dict[str, list[_Result]]] = {}
     for name in names:
         print(name if table[name] else f"{name}: needs --text or --nanogpt", flush=True)

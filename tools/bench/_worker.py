@@ -6,6 +6,7 @@ Rank 0 prints one line of JSON. PyTorch's own parallelism runs on `_plain`, whic
 network written with plain `nn` modules, under torch.optim's fused AdamW with clipping.
 """
 
+import dataclasses
 import json
 import os
 import resource
@@ -27,14 +28,20 @@ from torch import Tensor, nn
 import checkpoint
 import parallel
 import train
+from model import Transformer, softmax_stats_in_blocks
+from support.config.flags import parse_flags
+from support.config.resolve import Plan, resolve
+from support.errors import run_and_exit
 from support.runtime import devices
+from support.runtime.devices import start_mesh
+from support.runtime.joining import connect
 from tools._common import tensor_counter
 
 _WARM_UP, _TIMED = 2, int(os.environ.get("NANOSHARD_BENCH_STEPS", 5))
 
 
 class _PlainBlock(nn.Module):
-    def __init__(self, plan: train.Plan) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
         width, hidden, self.head_dim = plan.shape.n_embd, plan.shape.ffn_hidden, plan.shape.head_dim
         self.norm1, self.norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
@@ -61,7 +68,7 @@ class _PlainBlock(nn.Module):
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
 
 
-def _plain(plan: train.Plan) -> nn.Sequential:
+def _plain(plan: Plan) -> nn.Sequential:
     width, vocabulary = plan.shape.n_embd, plan.shape.vocab_size
     blocks = [_PlainBlock(plan) for _ in range(plan.shape.n_layer)]
     head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False)
@@ -72,7 +79,7 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
-def _pytorch_step(kind: str, plan: train.Plan, mesh: parallel.Mesh) -> Callable[[], object]:
+def _pytorch_step(kind: str, plan: Plan, mesh: parallel.Mesh) -> Callable[[], object]:
     cfg, rank, world = plan.cfg, mesh.world.rank, mesh.world.size
     net: Any = _plain(plan)
     windows = torch.from_numpy(plan.data.train.windows(range(cfg.global_batch_size), cfg.seq_len))
@@ -125,19 +132,21 @@ def _pytorch_step(kind: str, plan: train.Plan, mesh: parallel.Mesh) -> Callable[
     return step
 
 
-def _head(kind: str, plan: train.Plan) -> Callable[[], object]:
+def _head(kind: str, plan: Plan) -> Callable[[], object]:
     """The head and the loss, forward and backward; or their three matmuls and nothing else."""
     cfg, dtype = plan.cfg, getattr(torch, plan.cfg.dtype)
     size = cfg.global_batch_size, cfg.seq_len
     x = torch.randn(*size, cfg.n_embd, dtype=dtype, requires_grad=True)
-    table = (0.02 * torch.randn(plan.shape.vocab_size, cfg.n_embd)).requires_grad_()
-    vars(table)["cast"] = cast = table.detach().to(dtype)
-    targets, batch = torch.randint(len(table), size), parallel.MicroBatch(use_casts=True)
-    fuse: Any = devices.fuse if cfg.compile else lambda function: function
+    net = Transformer(dataclasses.replace(plan.shape, n_layer=0), cfg.seq_len, dtype=dtype)
+    if cfg.compile:
+        devices.compile_layers(net, cfg, plan.data)
+    head = net.layers[-1]
+    cast = head.table.detach().normal_(std=0.02).to(dtype)
+    batch = net.batch(torch.randint(len(cast), (len(x), cfg.seq_len + 1)), torch.tensor(True))
 
     def ours() -> None:
-        terms = parallel.head_terms(x, table, targets, 0, batch, fuse)
-        parallel.vocab_parallel_cross_entropy(terms, parallel.Group()).mean().backward()
+        logsumexp, target_logit = softmax_stats_in_blocks(head, x, batch.tokens, batch)
+        (logsumexp - target_logit).mean().backward()
 
     if kind == "head":
         return ours
@@ -164,7 +173,7 @@ def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], dict[str
     """1 GB in all, as 64 tensors on each rank."""
     rank, size = mesh.world.rank, 10**9 // 4 // 64 // mesh.world.size
     tensors = {f"rank{rank}.{number}": torch.rand(size) for number in range(64)}
-    saver, state = checkpoint.Checkpointer(folder, dist.group.WORLD), checkpoint.TrainState()
+    saver, state = checkpoint.Checkpointer(folder, devices.all_ranks(mesh)), checkpoint.TrainState()
     folder.mkdir(exist_ok=True)
 
     def save() -> dict[str, float]:
@@ -173,7 +182,8 @@ def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], dict[str
             began = time.perf_counter()
             saver.save(state, [checkpoint.Box(n, (size,), 0, t) for n, t in tensors.items()], {})
             pause = time.perf_counter() - began
-            saver.poll(wait=True)
+            if error := saver.wait():
+                raise error
             return {"pause": pause}
         if kind == "save-dcp":
             from torch.distributed.checkpoint.state_dict_saver import save
@@ -192,16 +202,16 @@ def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], dict[str
 
 def _work() -> None:
     kind = sys.argv[1]
-    plan = train.prepare(train.parse_flags(sys.argv[2:]), int(os.environ.get("WORLD_SIZE", 1)))
-    parallel.connect(timedelta(minutes=10))
-    mesh = train.start_mesh(plan.cfg)  # peers get the same threads and allocator settings
+    plan = resolve(parse_flags(sys.argv[2:]), int(os.environ.get("WORLD_SIZE", 1)))
+    connect(timedelta(minutes=10))
+    mesh = start_mesh(plan.cfg)  # peers get the same threads and allocator settings
     idle = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     step: Callable[[], Any]
     if kind == "documents":  # the text is bytes, and about one in 256 of them is this
         plan.data.train.end_of_text = ord("#")
     if kind in ("nanoshard", "documents"):
-        trainer = train.Trainer(plan, mesh)
-        trainer.initialize(None)
+        trainer = train.Trainer(*plan, mesh)
+        trainer.model.initialize(plan.cfg.seed, plan.cfg.init_std)
         step = trainer.step
     elif kind.startswith("head"):
         step = _head(kind, plan)
@@ -225,7 +235,7 @@ def _work() -> None:
     fullest = torch.tensor(sizes, dtype=torch.float64) / 1e6
     if dist.is_initialized():
         dist.all_reduce(fullest, dist.ReduceOp.MAX)
-    report = {"seconds": statistics.median(seconds[_WARM_UP:]), "dtype": plan.cfg.dtype}
+    report = {"seconds": min(seconds[_WARM_UP:]), "dtype": plan.cfg.dtype}
     report |= zip(("memory_mb", "tensors_mb", "step_mb"), fullest.tolist(), strict=False)
     if kind == "save":
         report["pause"] = statistics.median(result["pause"] for result in results[_WARM_UP:])
@@ -240,4 +250,4 @@ def _work() -> None:
 
 
 if __name__ == "__main__":
-    train.run_and_exit(_work)
+    run_and_exit(_work)

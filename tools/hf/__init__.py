@@ -8,7 +8,6 @@ import torch
 
 import checkpoint
 from support.config.flags import Parser
-from support.config.saved_shape import write_shape
 from support.data.tokenizer import UNKNOWN, Tokenizer
 from support.errors import UsageError
 from support.runtime import manifests
@@ -57,7 +56,8 @@ def import_model(source: str, out: str | Path) -> None:
         }
         if (folder / "generation_config.json").exists():  # here too, as there may be no tokenizer
             imported["generation_config"] = _read_json(folder / "generation_config.json")
-        info = write_shape(shape) | {
+        info = {
+            "model": vars(shape),
             "config": {"seq_len": context},
             "data": {},
             "tokenizer": tokenizer.about,

@@ -16,12 +16,11 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-import train
 from support.config import memory_estimate
 from support.config.constraints import Freedom, check_settings, divisors, past_limits
-from support.config.flags import SHAPE, Config, dashed, underscores_to_dashes
+from support.config.flags import SHAPE, Config, Parser, dashed, parse_flags, underscores_to_dashes
 from support.config.gpu_specs import COMMUNICATOR, GPUS, MARGIN, Gpu, find_gpu
-from support.config.meta_model import outline
+from support.config.meta_model import count_parameters
 from support.config.resolve import check_model, inherit, with_shape
 from support.data.dataset import open_data
 from support.errors import UsageError
@@ -37,7 +36,7 @@ _PROCESS = 0.4e9  # bytes of a CPU rank's Python and torch
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Our own options, and train.py's flags."""
-    parser = train.Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--ranks", type=int, default=1, metavar="N", help="in the whole job (default: 1)")
     add("--gpu", metavar="NAME", help=", ".join(gpu.name for gpu in GPUS) + "; or --device cpu")
@@ -78,7 +77,7 @@ def _choose_gpu(args: argparse.Namespace, cfg: Config) -> tuple[Config, Gpu]:
 
 
 def _describe_job(args: argparse.Namespace, flags: list[str]) -> Job:
-    given = train.parse_flags(flags)
+    given = parse_flags(flags)
     (cfg, gpu), inherited = _choose_gpu(args, Config(**given)), None
     if cfg.init_from or cfg.branch_from:
         inherited, _ = inherit(cfg, given)
@@ -156,7 +155,7 @@ def _as_json(job: Job, layout: Layout, flags: list[str]) -> dict[str, Any]:
 
 def _show(job: Job, layout: Layout) -> None:
     cfg, gpu, world = layout.cfg, job.gpu, layout.world
-    parameters = outline(layout.shape, cfg.seq_len).count_parameters()
+    parameters = count_parameters(layout.shape, cfg.seq_len)
     axes = {"dp": cfg.dp(world), "cp": cfg.cp, "tp": cfg.tp, "pp": cfg.pp}
     parts = [" x ".join(f"{axis} {size}" for axis, size in axes.items())]
     parts += [cfg.schedule] if cfg.pp > 1 else []

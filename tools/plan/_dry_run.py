@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,14 @@ import torch
 
 import parallel
 import train
+from checkpoint import Ranks
 from model import ModelConfig
-from support.config.flags import Settings
+from support.config.flags import Config
 from support.data.dataset import Data, Tokens
 from support.data.loader import Loader, Sequences
 from support.data.tokenizer import UNKNOWN
 from support.runtime.devices import groups_of_a_step
+from support.runtime.metrics import Tally
 from tools._common import collectives, tensor_counter
 from tools.plan import _fake_device
 
@@ -51,13 +53,16 @@ class Rank(NamedTuple):
 
 
 class _NoData(Loader):
-    def __init__(self, seq_len: int) -> None:
-        self._seq_len, self.error = seq_len, None
-
     def training(self, samples: np.ndarray) -> Sequences:
-        windows = torch.zeros((), dtype=torch.int64).expand(len(samples), self._seq_len + 1)
+        windows = torch.zeros((), dtype=torch.int64).expand(len(samples), self._cfg.seq_len + 1)
         scored = torch.ones((), dtype=torch.bool).expand_as(windows[:, 1:])
-        return Sequences(windows, scored, [], False)  # documents would only need less
+        sequences = Sequences(windows, scored, [], False)  # documents would only need less
+        return self._if_all_have_read(sequences, None)
+
+
+class _NoPeers(Ranks):
+    def together(self, task: Callable[[], Any], then: Callable[[list], Any] = list) -> Any:
+        return then([task()])
 
 
 class _Pass(NamedTuple):
@@ -71,32 +76,42 @@ def _passes(name: str, pp: int, n_micro: int, virtual: int) -> list[list[_Pass]]
     stages = []
     for actions in parallel.make_schedule(name, pp, n_micro, virtual):
         runs: list[list[tuple]] = []
-        helds, waiting = [], [0] * (2 * virtual)
+        last = {(kind, chunk): micro for kind, chunk, micro in actions}
+        helds, done = [], Counter[tuple[str, int]]()
+        chunks = sorted({action.chunk for action in actions})
         for kind, chunk, micro in actions:
             if kind != "W":
                 runs.append([])
-                helds.append(tuple(waiting))
-            runs[-1].append((kind, chunk, micro == n_micro - 1))
-            waiting[chunk // pp] += {"F": 1, "B": -1, "W": 0}[kind]
-            if name == "zero-bubble":
-                waiting[virtual + chunk // pp] += {"F": 0, "B": 1, "W": -1}[kind]
+                for_b = [done["F", c] - done["B", c] for c in chunks]
+                for_w = [done["B", c] - done["W", c] for c in chunks if ("W", c) in last]
+                helds.append((*for_b, *for_w))
+            runs[-1].append((kind, chunk, micro == last[kind, chunk]))
+            done[kind, chunk] += 1
         order = [None, *(run[0][:2] for run in runs), None]
         situations = zip(order, map(tuple, runs), order[2:], strict=False)
         stages.append(list(map(_Pass, situations, helds)))
     return stages
 
 
-def _shortened(cfg: Settings, n_micro: int, stage: int) -> tuple[int, list[_Pass], list[_Pass]]:
+def _holds_every_micro_batch(cfg: Config, stage: int) -> bool:
+    """As GPipe does. Then the stage's memory never repeats, but grows evenly."""
+    many = 4 * cfg.pp
+    passes = _passes(cfg.schedule, cfg.pp, many, cfg.virtual_stages)[stage]
+    return any(each.held == (many,) for each in passes)
+
+
+def _shortened(cfg: Config, n_micro: int, stage: int) -> tuple[int, list[_Pass], list[_Pass]]:
     """The fewest micro-batches that show everything, their passes, and the whole step's."""
 
     def passes(n: int) -> list[_Pass]:
         return _passes(cfg.schedule, cfg.pp, n, cfg.virtual_stages)[stage]
 
-    def seen(passes: list[_Pass]) -> set:  # GPipe's memory never repeats, but grows evenly
-        return {each.situation if cfg.schedule == "gpipe" else each for each in passes}
+    whole, grows = passes(n_micro), _holds_every_micro_batch(cfg, stage)
 
-    whole = passes(n_micro)
-    wanted, least = seen(whole), min(n_micro, 4 if cfg.schedule == "gpipe" else 1)
+    def seen(passes: list[_Pass]) -> set:
+        return {each.situation if grows else each for each in passes}
+
+    wanted, least = seen(whole), min(n_micro, 4 if grows else 1)
     n = next(n for n in itertools.count(least) if seen(passes(n)) >= wanted)
     return n, passes(n), whole
 
@@ -110,19 +125,26 @@ class _Mark(NamedTuple):
     n_calls: int
 
 
-def _new_trainer(cfg: Settings, shape: ModelConfig, mesh: parallel.Mesh) -> train.Trainer:
+def _new_trainer(cfg: Config, shape: ModelConfig, mesh: parallel.Mesh) -> train.Trainer:
     nothing = Tokens([], shape.vocab_size, stop=0)
     data = Data(nothing, nothing, UNKNOWN, {})
-    trainer = train.Trainer(train.Plan(dataclasses.replace(cfg, compile=False), shape, data), mesh)
-    trainer.loader = _NoData(cfg.seq_len)
+    trainer = train.Trainer(dataclasses.replace(cfg, compile=False), shape, data, mesh)
+    trainer.loader = _NoData(cfg, data, trainer.ranks)
+    trainer.tally = Tally(cfg, mesh, _NoPeers(trainer.ranks.group))
     return trainer
 
 
 def _rehearse(
-    cfg: Settings, shape: ModelConfig, world: int, rank: int, stands_for: int, announced: dict
+    cfg: Config,
+    shape: ModelConfig,
+    world: int,
+    rank: int,
+    stands_for: int,
+    told: _fake_device.Announcements,
 ) -> Rank:
     n_micro = cfg.micro_batches(world)
-    n, passes, whole = _shortened(cfg, n_micro, rank * cfg.pp // world)
+    stage = rank * cfg.pp // world
+    n, passes, whole = _shortened(cfg, n_micro, stage)
     cfg = dataclasses.replace(cfg, global_batch_size=n * cfg.micro_batch_size * cfg.dp(world))
     memory: Any
     marks: list[_Mark] = []
@@ -136,18 +158,19 @@ def _rehearse(
     def observe(what: Any, batch: Any) -> Iterator[None]:
         if isinstance(what, parallel.Action) and what.kind != "W":
             mark()
-            batches[what.micro] = batch
+        batches[id(batch)] = batch
         yield
 
     counting = tensor_counter.counting(_fake_device.META, kind=_fake_device.Counters)
-    with _fake_device.as_rank(cfg, rank, world, announced) as mesh, counting as memory:
+    with _fake_device.as_rank(cfg, rank, world, told) as mesh, counting as memory:
         trainer = _new_trainer(cfg, shape, mesh)
         at_rest = _at_rest(trainer)
         communicators = len(groups_of_a_step(mesh, cfg))
-        # The step before has ended like this.
-        trainer.data_parallel.start_gathers(frozen_too=False, lazily=cfg.talks_within_layers)
-        trainer.pipeline.observers.append(observe)
-        trainer.tally.shapes["loss"] = ()  # as the last stage would have told the others
+        for bucket in trainer.data_parallel.buckets:
+            if bucket.frozen and not bucket.zero3:  # the first step has gathered these for good
+                bucket.start_gather()
+        trainer.pipeline.observers += observe, told.observe
+        trainer.tally.shapes |= {"loss": (), "squared_norm": ()}  # as other ranks would have said
         with collectives.recording() as record:
             trainer.step()
         mark()
@@ -166,10 +189,10 @@ def _rehearse(
             if op.kind == "send":
                 calls[key] += n_micro / n
             else:  # ZeRO-1 sums and gathers once, in whichever pass that falls
-                calls[key] += 1 if op.axis == "dp" and not cfg.shard_weights else times
+                calls[key] += 1 if op.axis in ("dp", "tied") and not cfg.shard_weights else times
 
     peaks = [each.peak for each in marks[1:]]
-    if cfg.schedule == "gpipe" and n < n_micro:
+    if _holds_every_micro_batch(cfg, stage) and n < n_micro:
         peaks = _with_more_held(peaks, passes, whole, marks[2].live - marks[1].live)
     peak = max(marks[0].peak, max(peaks) + left_out)
     logged = trainer.tally.lengths()
@@ -191,7 +214,7 @@ def _with_more_held(
 def _at_rest(trainer: train.Trainer) -> tuple[int, int, int]:
     """Weights, gradients and optimizer state."""
     buckets = trainer.data_parallel.buckets
-    weights = [x for bucket in buckets for x in (bucket.weights, bucket.my_weights, bucket.casts)]
+    weights = [x for bucket in buckets for x in (bucket.weights, bucket.my_weights)]
     moments = [x for state in trainer.optimizer.state.values() for x in state.values()]
     sizes = (
         tensor_counter.bytes_of(weights),
@@ -200,18 +223,18 @@ def _at_rest(trainer: train.Trainer) -> tuple[int, int, int]:
     return *sizes, tensor_counter.bytes_of(moments)
 
 
-def rehearse(cfg: Settings, shape: ModelConfig, world: int) -> Iterator[Rank]:
+def rehearse(cfg: Config, shape: ModelConfig, world: int) -> Iterator[Rank]:
     """The ranks of a stage are alike, and its last one stands for them. With Muon or an uneven
     split of the vocabulary they differ a little, so a small job runs them all."""
     per_stage = world // cfg.pp
     differ = cfg.optimizer == "muon" or shape.vocab_size % cfg.tp
     alike = 1 if differ and per_stage * cfg.n_layer <= _FEW_LAYERS else per_stage
-    announced: dict[int, list] = {}
+    told = _fake_device.Announcements()
     for rank in range(alike - 1, world, alike):
-        yield _rehearse(cfg, shape, world, rank, alike, announced)
+        yield _rehearse(cfg, shape, world, rank, alike, told)
 
 
-def bytes_by_axis(cfg: Settings, world: int, ranks: list[Rank]) -> dict[str, int]:
+def bytes_by_axis(cfg: Config, world: int, ranks: list[Rank]) -> dict[str, int]:
     """What all ranks together send in a step."""
     total: Any = Counter()
     for rank in ranks:

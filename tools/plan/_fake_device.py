@@ -19,7 +19,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import parallel
 from support.config.flags import Config
 from support.errors import UsageError
-from support.runtime import devices
 from tools._common import collectives, tensor_counter
 
 META, _aten = torch.device("meta"), torch.ops.aten
@@ -27,31 +26,43 @@ _FLASH = _aten._scaled_dot_product_flash_attention_for_cpu  # it saves what a GP
 _FLASH_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
+class Announcements:
+    """A stage tells the next the shapes of what it sends. Here the dry runs of the stages come one
+    after another, and leave those for each other."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[int, list] = {}  # of each chunk's input
+
+    def observe(self, what: Any, _: object) -> contextlib.AbstractContextManager:
+        if isinstance(what, parallel.Transfer):
+            self._action = what.needed_by
+        return contextlib.nullcontext()
+
+    def send(self, objects: list, **_: Any) -> None:
+        if self._action.kind == "F":
+            self._shapes[self._action.chunk] = objects[0]
+
+    def receive(self, objects: list, **_: Any) -> None:
+        """Where the sender's dry run is still to come, the nearest chunk before it stands in."""
+        kind, chunk, _micro = self._action
+        known = max(number for number in self._shapes if number <= chunk + (kind == "B"))
+        objects[0] = [
+            each for each in self._shapes[known] if kind == "F" or each[2].is_floating_point
+        ]
+
+
 @contextlib.contextmanager
-def as_rank(
-    cfg: Config, rank: int, world: int, announced: dict[int, list]
-) -> Iterator[parallel.Mesh]:
-    """Inside this, meta tensors take the paths of `cfg.device`. `announced` has, by stage, what the
-    dry runs so far have told the next stage about `batch.carry`."""
-    stage = rank * cfg.pp // world
-    mine = announced[stage] = []
-    earlier = iter(announced.get(stage - 1, []))
-
-    def receive(objects: list, **_: Any) -> None:
-        """The first stage also hears from the last, if interleaved. Its own word stands in."""
-        objects[:] = next(earlier) if stage else mine[-1]
-
+def as_rank(cfg: Config, rank: int, world: int, told: Announcements) -> Iterator[parallel.Mesh]:
+    """Inside this, meta tensors take the paths of `cfg.device`."""
     patches: list[Any] = [
         _claiming("is_cpu", cfg.device == "cpu"),
         _claiming("is_cuda", cfg.device == "cuda"),
         mock.patch.object(Tensor, "tolist", functools.partialmethod(_to_list, Tensor.tolist)),
         mock.patch.object(torch, "searchsorted", _even_edges),
-        mock.patch("parallel._lower_right_mask", lambda *_: None),  # never built
-        mock.patch("parallel._PREFER_ONEDNN", False),  # a plan is the same on any processor
+        mock.patch("model._lower_right_mask", lambda *_: None),  # never built
         mock.patch.object(F, "linear", functools.partial(_autocast, F.linear)),
-        mock.patch.object(dist, "all_gather_object", lambda *_: None),
-        mock.patch.object(dist, "send_object_list", lambda objects, **_: mine.append(objects)),
-        mock.patch.object(dist, "recv_object_list", receive),
+        mock.patch.object(dist, "send_object_list", told.send),
+        mock.patch.object(dist, "recv_object_list", told.receive),
     ]
     if cfg.device == "cpu" or cfg.dtype != "float64":  # a GPU has no fused kernel for that
         patches.append(mock.patch.object(F, "scaled_dot_product_attention", _fused_attention))
@@ -69,7 +80,7 @@ def as_rank(
         stack.callback(dist.destroy_process_group)
         for patch in patches:
             stack.enter_context(patch)
-        yield devices.lay_out(cfg, rank, world, META, new_group)
+        yield parallel.build_mesh(cfg, rank, world, META, new_group)
 
 
 def _claiming(name: str, answer: bool) -> Any:
@@ -144,9 +155,10 @@ class Counters(tensor_counter.Memory):
         kwargs = kwargs or {}
         if operator.is_view and operator is not _aten.lift_fresh.default:
             return operator(*args, **kwargs)
-        is_sum = operator is _aten.add_.Tensor and isinstance(args[1], Tensor)
+        is_sum = operator in (_aten.add_.Tensor, _aten.sub.Tensor) and isinstance(args[1], Tensor)
         if is_sum and args[0].is_cpu and args[1].dtype != args[0].dtype:
-            self.allocate(args[1].shape, args[1].stride(), args[0].dtype)  # a CPU casts it first
+            narrow, wide = sorted(args[:2], key=Tensor.element_size)  # a CPU casts it first
+            _until_the_end = self.allocate(narrow.shape, narrow.stride(), wide.dtype)
         key = operator, _outline(args), _outline(tuple(kwargs.items()))
         if known := self._known.get(key):
             self.flops += known[1]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from model import ModelConfig
 from support.config.constraints import can_be_built, divisors
-from support.config.flags import Config, Settings
+from support.config.flags import Config
 from support.config.gpu_specs import COMMUNICATOR, Gpu, room_for_tensors
 from support.config.memory_estimate import default_micro_batch, least_need, likely_peak
 from support.config.resolve import settle
@@ -35,20 +35,20 @@ class Job(NamedTuple):
     world: int
     gpu: Gpu
 
-    def room(self, cfg: Settings, shape: ModelConfig) -> float:
+    def room(self, cfg: Config, shape: ModelConfig) -> float:
         """For a rank's tensors. On a CPU, the copy that a save writes from is among them."""
         memory = self.gpu.gigabytes * 1e9
         if cfg.device == "cuda":
             return room_for_tensors(memory)
         return 0.9 * memory - least_need(cfg, shape, self.world, 0).snapshot
 
-    def settle(self, **choices: Any) -> tuple[Settings, ModelConfig]:
+    def settle(self, **choices: Any) -> tuple[Config, ModelConfig]:
         gpu = self.gpu.gigabytes * 1e9 if self.cfg.device == "cuda" else None
         return settle(dataclasses.replace(self.cfg, **choices), self.inherited, self.world, gpu)
 
 
 class Layout(NamedTuple):
-    cfg: Settings
+    cfg: Config
     shape: ModelConfig
     world: int
     ranks: list[Rank]
@@ -67,11 +67,11 @@ class Layout(NamedTuple):
         return self.peak <= self.room
 
 
-def _has_too_many_passes(cfg: Settings, world: int) -> bool:
-    return cfg.micro_batches(world) * cfg.pp * cfg.virtual_stages > _MOST_PASSES
+def _has_too_many_passes(cfg: Config, world: int) -> bool:
+    return cfg.micro_batches(world) * len(cfg.stage_of) > _MOST_PASSES
 
 
-def count(job: Job, cfg: Settings, shape: ModelConfig) -> Layout:
+def count(job: Job, cfg: Config, shape: ModelConfig) -> Layout:
     if _has_too_many_passes(cfg, job.world):
         raise UsageError(
             f"{cfg.micro_batches(job.world):,} micro-batches in a step are too many to plan: "
@@ -80,12 +80,12 @@ def count(job: Job, cfg: Settings, shape: ModelConfig) -> Layout:
     return _add_up(job, cfg, shape, list(rehearse(cfg, shape, job.world)))
 
 
-def _for_nccl(cfg: Settings, rank: Rank) -> float:
+def _for_nccl(cfg: Config, rank: Rank) -> float:
     """Beyond the one communicator that is in the margin."""
     return COMMUNICATOR * max(0, rank.communicators - 1) if cfg.device == "cuda" else 0
 
 
-def _add_up(job: Job, cfg: Settings, shape: ModelConfig, ranks: list[Rank]) -> Layout:
+def _add_up(job: Job, cfg: Config, shape: ModelConfig, ranks: list[Rank]) -> Layout:
     idle = _step_time.idle_share(cfg, job.world)
     loads = [_step_time.counted_load(cfg, job.gpu, rank) for rank in ranks]
     traffic, seconds = bytes_by_axis(cfg, job.world, ranks), _seconds(job, cfg, loads, idle)
@@ -94,7 +94,7 @@ def _add_up(job: Job, cfg: Settings, shape: ModelConfig, ranks: list[Rank]) -> L
 
 
 def _seconds(
-    job: Job, cfg: Settings, loads: list[_step_time.Load], idle: float
+    job: Job, cfg: Config, loads: list[_step_time.Load], idle: float
 ) -> tuple[float, float]:
     """The floor, and to break its ties the time on the links."""
     talking = max(sum(load.talking.values()) for load in loads)
@@ -136,7 +136,7 @@ def _ways(job: Job, cfg: Config) -> Iterator[dict[str, Any]]:
             yield way
 
 
-def _candidates(job: Job) -> Iterator[tuple[Settings, ModelConfig]]:
+def _candidates(job: Job) -> Iterator[tuple[Config, ModelConfig]]:
     """All that can be built, with each micro-batch size up to the default for a roomy GPU."""
     for grid in _grids(job):
         on_grid = dataclasses.replace(job.cfg, **grid)
@@ -155,7 +155,7 @@ def _candidates(job: Job) -> Iterator[tuple[Settings, ModelConfig]]:
                     yield cfg, shape
 
 
-def _guessed_rank(job: Job, cfg: Settings, shape: ModelConfig) -> tuple:
+def _guessed_rank(job: Job, cfg: Config, shape: ModelConfig) -> tuple:
     stages = [0, cfg.pp // 2, cfg.pp - 1]
     loads = {s: _step_time.guessed_load(cfg, shape, job.world, job.gpu, s) for s in set(stages)}
     every = [loads.get(stage, loads[stages[1]]) for stage in range(cfg.pp)]

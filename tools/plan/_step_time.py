@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import parallel
 from model import ModelConfig
-from support.config.flags import Settings
+from support.config.flags import Config
 from support.config.gpu_specs import Gpu
 from support.config.memory_estimate import stage_contents
 from tools.plan._dry_run import Rank
@@ -21,12 +21,12 @@ class Load(NamedTuple):
     talking: dict[str, float]  # by axis
 
 
-def peak_flops(cfg: Settings, gpu: Gpu) -> float:
+def peak_flops(cfg: Config, gpu: Gpu) -> float:
     slower = {"float32": 2, "float64": 16}.get(cfg.dtype, 1) if cfg.device == "cuda" else 1
     return gpu.tflops * 1e12 / slower
 
 
-def idle_share(cfg: Settings, world: int) -> float:
+def idle_share(cfg: Config, world: int) -> float:
     """Of the schedule, if all stages take equally long."""
     if cfg.pp == 1:
         return 0.0
@@ -35,7 +35,7 @@ def idle_share(cfg: Settings, world: int) -> float:
     return 1 - sum(map(len, ticks.values())) / (cfg.pp * max(t.stop for t in ticks.values()))
 
 
-def floor(cfg: Settings, world: int, loads: list[Load], idle: float) -> float:
+def floor(cfg: Config, world: int, loads: list[Load], idle: float) -> float:
     busy = [
         load.computing + sum(t for axis, t in load.talking.items() if axis not in _OVERLAPPED)
         for load in loads
@@ -56,7 +56,7 @@ def _seconds(gpu: Gpu, near: float, far: float, ring_ranks_here: int = 1) -> flo
     return max(near / gpu.link, far / (gpu.network * ring_ranks_here)) / 1e9
 
 
-def counted_load(cfg: Settings, gpu: Gpu, rank: Rank) -> Load:
+def counted_load(cfg: Config, gpu: Gpu, rank: Rank) -> Load:
     talking: dict[str, float] = defaultdict(float)
     for (axis, kind, sizes), times in rank.calls.items():
         here = [size for peer, size in sizes if peer // gpu.linked == rank.rank // gpu.linked]
@@ -68,10 +68,11 @@ def counted_load(cfg: Settings, gpu: Gpu, rank: Rank) -> Load:
     return Load(rank.flops / peak_flops(cfg, gpu), dict(talking))
 
 
-def guessed_load(cfg: Settings, shape: ModelConfig, world: int, gpu: Gpu, stage: int) -> Load:
+def guessed_load(cfg: Config, shape: ModelConfig, world: int, gpu: Gpu, stage: int) -> Load:
     """By formulas for the model as it is shipped. They only decide what a search counts first."""
-    ranks, virtual, n_micro = world // cfg.pp, cfg.virtual_stages, cfg.micro_batches(world)
-    n_layers, parameters = stage_contents(shape, cfg.pp, virtual, stage)
+    ranks, stage_of, n_micro = world // cfg.pp, cfg.stage_of, cfg.micro_batches(world)
+    n_layers, parameters = stage_contents(shape, stage_of, stage)
+    virtual = stage_of.count(stage)
     sparse = sum(count for kind, count in parameters.items() if kind.of_expert)
     dense = parameters.total() - sparse
     tokens = n_micro * cfg.micro_batch_size * cfg.seq_len / (cfg.tp * cfg.cp)  # between two layers
@@ -86,18 +87,20 @@ def guessed_load(cfg: Settings, shape: ModelConfig, world: int, gpu: Gpu, stage:
     def replicas(count: float, split: int) -> float:
         copies = min(cfg.optimizer_instances, ranks // split)
         sharers, nbytes = ranks // split // copies, count / split * master
-        transfers = n_micro * (1 + 2 * matmul / master) if cfg.shard_weights else 2
+        transfers = (
+            n_micro * (1 + 2 * matmul / master) if cfg.shard_weights else 1 + matmul / master
+        )
         shared = ring(sharers, split, nbytes) * transfers
         return shared + 2 * ring(copies, split * sharers, nbytes / sharers)
 
-    looked_up = stage == 0 and not (cfg.pp == 1 and shape.tie_embeddings)
+    looked_up = stage == stage_of[0] and not (stage == stage_of[-1] and shape.tie_embeddings)
     multiplied: float = dense - (shape.vocab_size * shape.n_embd if looked_up else 0)
     multiplied += sparse * shape.moe_top_k / (shape.n_expert or 1)
     attention = n_layers * shape.n_head * shape.head_dim * cfg.seq_len
     if cfg.dtype == "float64" and cfg.device == "cuda":  # unfused, it does the masked half too
         attention *= 2
     flops = 2 * (forwards + 2) * tokens * (multiplied + attention)
-    if stage == cfg.pp - 1:  # the logits that the head does not keep
+    if stage == stage_of[-1]:  # the logits that the head does not keep
         flops += 2 * tokens * shape.vocab_size * shape.n_embd * (1 - 2 / matmul)
 
     crossings = (forwards + 1) * n_layers * tokens * matmul
@@ -115,8 +118,8 @@ def guessed_load(cfg: Settings, shape: ModelConfig, world: int, gpu: Gpu, stage:
     return Load(flops / peak_flops(cfg, gpu), talking)
 
 
-def guessed_idle_share(cfg: Settings, world: int) -> float:
-    bubble = (cfg.pp - 1) / (3 if cfg.schedule == "zero-bubble" else cfg.virtual_stages)
+def guessed_idle_share(cfg: Config, world: int) -> float:
+    bubble = (cfg.pp - 1) / (3 if cfg.has_weight_passes else 1) / cfg.stage_of.count(0)
     n_micro = cfg.micro_batches(world)
     if n_micro < cfg.pp:  # the pipe is never full, and no schedule helps
         bubble = cfg.pp - 1

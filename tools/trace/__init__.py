@@ -24,7 +24,12 @@ from torch.distributed.elastic.multiprocessing.errors import record
 import checkpoint
 import parallel
 import train
+from support.config.flags import parse_flags
+from support.config.resolve import Plan, resolve
+from support.errors import one_line_errors, user_errors
 from support.runtime import manifests
+from support.runtime.devices import start_mesh
+from support.runtime.joining import connect
 from tools._common import cli
 from tools.plan import _step_time
 from tools.trace import _recorder, _views
@@ -33,21 +38,19 @@ from tools.trace._timeline import Rank, Timeline
 _WARM_UP, _TIMED = 2, 5  # steps; two more count the memory
 
 
-def _new_trainer(plan: train.Plan, ranks: checkpoint.Checkpointer) -> train.Trainer:
-    trainer = train.Trainer(plan, train.start_mesh(plan.cfg))
+def _new_trainer(plan: Plan, ranks: checkpoint.Ranks) -> train.Trainer:
+    trainer = train.Trainer(*plan, start_mesh(plan.cfg))
     with manifests.source(plan.cfg, ranks) as source:
-        trainer.initialize(source)
-    for bucket in trainer.data_parallel.buckets:
-        bucket.wait()
+        manifests.initialize(trainer, source)
     needed = trainer.state.step + _WARM_UP + _TIMED + 2
     trainer.cfg = dataclasses.replace(plan.cfg, steps=max(plan.cfg.steps, needed))
     return trainer
 
 
 def _typical_step(
-    trainer: train.Trainer, clock: _recorder.Clock, ranks: checkpoint.Checkpointer
+    trainer: train.Trainer, clock: _recorder.Clock, ranks: checkpoint.Ranks
 ) -> _recorder.Step:
-    """The one of median length. Nothing comes between the steps that would line the ranks up."""
+    """The one of median length."""
     steps = _recorder.take_steps(trainer, clock.mark, _WARM_UP - 1 + _TIMED)
     clock.set()
     steps = [step.timed(clock.seconds) for step in steps[-_TIMED:]]
@@ -90,7 +93,7 @@ def _about(trainer: train.Trainer, argv: Sequence[str], caveats: list[str]) -> d
     subtitle = (
         f"The median of {_TIMED} steps on {cfg.device} in {cfg.dtype}: {cfg.n_layer} layers of "
         f"width {cfg.n_embd}, {n_micro} micro-batch{'es' if n_micro > 1 else ''} of "
-        f"{trainer.micro_batch_size} x {cfg.seq_len} tokens"
+        f"{cfg.micro_batch_size} x {cfg.seq_len} tokens"
     )
     ideal = f"With equal stages and free messages, this schedule would wait {idle:.0%} of the time."
     return {
@@ -130,13 +133,12 @@ def _trace() -> None:
     argv = sys.argv[1:]
     if {"-h", "--help"} & set(argv):
         print(__doc__, "The rest is train.py's help.\n", sep="\n")
-    with train.one_line_errors():
-        with train.user_errors():
-            plan = train.prepare(train.parse_flags(argv), int(os.environ.get("WORLD_SIZE", 1)))
-        parallel.connect(timedelta(seconds=plan.cfg.timeout))
-        # Only for acting together. It neither locks the folder nor saves: a run may live there.
-        ranks = checkpoint.Checkpointer(plan.cfg.out_dir, dist.group.WORLD)
-        ranks.on_rank_0(lambda: _check_folder(ranks.out_dir))
+    with one_line_errors():
+        with user_errors():
+            plan = resolve(parse_flags(argv), int(os.environ.get("WORLD_SIZE", 1)))
+        connect(timedelta(seconds=plan.cfg.timeout))
+        ranks, folder = checkpoint.Ranks(dist.group.WORLD), Path(plan.cfg.out_dir)
+        ranks.on_rank_0(lambda: _check_folder(folder))  # it is not locked: a run may live there
 
         trainer = _new_trainer(plan, ranks)
         clock = _recorder.Clock(trainer.mesh.device)
@@ -144,14 +146,14 @@ def _trace() -> None:
         place = ", ".join(f"{axis.name} {axis.rank}" for axis in _axes(trainer.mesh))
         mine = Rank(place, step, _recorder.measure_memory(trainer))
 
-        everyones = [mine] * ranks.world
-        if ranks.world > 1:
+        everyones = [mine] * ranks.size
+        if ranks.size > 1:
             dist.gather_object(mine, everyones if ranks.rank == 0 else None)
         caveats = [
             text for some in ranks.together(lambda: _caveats(trainer, clock)) for text in some
         ]
         about = _about(trainer, argv, list(dict.fromkeys(caveats)))
-        ranks.on_rank_0(lambda: _show(Timeline(everyones), about, ranks.out_dir))
+        ranks.on_rank_0(lambda: _show(Timeline(everyones), about, folder))
 
 
 def main() -> NoReturn:

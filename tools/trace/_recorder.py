@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import train
-from parallel import Action
+from parallel import Action, Transfer
 from tools._common import collectives, tensor_counter
 
 _CLOCK_ROUNDS = 25
@@ -31,8 +31,7 @@ class Span:
 
 @dataclass
 class Step:
-    """One rank's step. It begins with the gathering of the weights that the last update changed,
-    and ends with the next update, so that every call in it is also waited for in it."""
+    """One rank's step. Every call in it is also waited for in it."""
 
     marks: list[Any] = field(default_factory=list)  # one for each end of it, and of each span
     spans: list[Span] = field(default_factory=list)  # in the order in which they began
@@ -77,7 +76,10 @@ class _Recorder:
 
     @contextlib.contextmanager
     def observe(self, what: Any, _: object) -> Iterator[None]:
-        if isinstance(what, Action):
+        span: contextlib.AbstractContextManager
+        if isinstance(what, Transfer):  # its send or receive is a span already
+            span = contextlib.nullcontext()
+        elif isinstance(what, Action):
             span = self.span(what.kind, action=what)
         elif isinstance(what, str):
             span = self.span(what)
@@ -93,14 +95,12 @@ class _Recorder:
 
 def take_steps(trainer: train.Trainer, mark: Callable[[], Any], count: int) -> list[Step]:
     """Real steps, with `mark()` noted at both ends of everything in them. One more is taken first,
-    and left out, because its weights were gathered before the recording began."""
+    and left out, because it has no mark at its beginning."""
     recorder = _Recorder(trainer, mark)
     trainer.pipeline.observers.append(recorder.observe)
     with collectives.recording(recorder.observe_call):
         for _ in range(1 + count):
             trainer.step()
-        for bucket in trainer.data_parallel.buckets:
-            bucket.wait()
     trainer.pipeline.observers.remove(recorder.observe)
     return recorder.steps[1:-1]
 

@@ -8,7 +8,7 @@ It compares every gradient, weight, buffer and optimizer state on every rank, an
 collectives would not hang on NCCL. It also saves, loads that into new trainers, and compares their
 next step. It exits 1 if anything differs, and leaves no files behind.
 
-float64 never reaches a GPU's flash attention, the weights' casts or autocast. With --dtype bfloat16
+float64 never reaches a GPU's flash attention, bfloat16 gathers or autocast. With --dtype bfloat16
 it also takes the first step in that, and compares its gradients with one process's in float64.
 
 With --bitwise it runs in the run's own dtype, and every bit has to be the same.
@@ -31,11 +31,12 @@ import checkpoint
 import parallel
 import train
 from support.config.flags import Config, parse_flags
-from support.config.resolve import resolve
+from support.config.resolve import Plan, resolve
 from support.errors import RunError, one_line_errors, user_errors
 from support.runtime import manifests
 from support.runtime.bitwise import FLAGS
-from support.runtime.devices import start_mesh
+from support.runtime.devices import all_ranks, start_mesh
+from support.runtime.joining import connect
 from tools._common import cli, collectives
 from tools.verify._all import LAYOUT, verify_all
 from tools.verify._comparison import TOLERANCE, Comparison, judge_bfloat16, what_a_resume_lost
@@ -72,7 +73,7 @@ def _from_rank_0(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _scratch(plan: train.Plan, mesh: parallel.Mesh) -> Iterator[checkpoint.Checkpointer]:
+def _scratch(plan: Plan, mesh: parallel.Mesh) -> Iterator[checkpoint.Checkpointer]:
     """A saver in a temporary folder. Several nodes share only the file system of --out-dir."""
     shared = None
     if int(os.environ.get("LOCAL_WORLD_SIZE", mesh.world.size)) < mesh.world.size:
@@ -81,7 +82,7 @@ def _scratch(plan: train.Plan, mesh: parallel.Mesh) -> Iterator[checkpoint.Check
         folder = None
         if mesh.world.rank == 0:
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=shared))
-        yield checkpoint.Checkpointer(_from_rank_0(folder), dist.group.WORLD)
+        yield checkpoint.Checkpointer(Path(_from_rank_0(folder)), all_ranks(mesh))
 
 
 def _step_of(reference: train.Trainer, evaluate: bool) -> Step | None:
@@ -95,8 +96,8 @@ def _step_of(reference: train.Trainer, evaluate: bool) -> Step | None:
 
 
 def _plainest(
-    given: dict[str, Any], plan: train.Plan, mesh: parallel.Mesh
-) -> tuple[train.Plan, parallel.Mesh] | None:
+    given: dict[str, Any], plan: Plan, mesh: parallel.Mesh
+) -> tuple[Plan, parallel.Mesh] | None:
     """The plan and the mesh to compare with: one process on rank 0, and nothing on the others.
 
     The bits of --bitwise do depend on --tp, --cp and --etp. With any of those, the plainest layout
@@ -121,7 +122,7 @@ def compare(argv: Sequence[str]) -> Report:
     with user_errors():
         plan = resolve(given, int(os.environ.get("WORLD_SIZE", 1)))
     if not dist.is_initialized():
-        parallel.connect(timedelta(seconds=plan.cfg.timeout))
+        connect(timedelta(seconds=plan.cfg.timeout))
     mesh = start_mesh(plan.cfg)
     trainer, reference = new_trainer(plan, mesh), None
     plain_layout = _plainest(given, plan, mesh)
@@ -139,7 +140,7 @@ def compare(argv: Sequence[str]) -> Report:
                 info = manifests.describe(
                     plan, trainer.optimizer.updates, trainer.skips, trainer.loader.order.stage
                 )
-                saver.save_and_wait(trainer.state, trainer.boxes(once=True), info | {"format": 3})
+                saver.emergency_save(trainer.state, trainer.boxes(once=True), info)
             with collectives.recording() as training:
                 mine = take_step(trainer)
             with collectives.recording() as evaluating:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 import checkpoint
 import parallel
 import train
+from support.config.resolve import Plan
 from support.runtime import manifests
 from support.runtime.edit_checks import attributes
 
@@ -24,26 +24,36 @@ class Step(NamedTuple):
 
     metrics: dict[str, Any]
     grads: list[Piece]  # between their sum and their clipping
-    weights: list[Piece]  # all that the rank stores, not just what it updates
+    weights: list[Piece]
     buffers: list[Piece]
     optimizer: list[Piece]
 
 
-def new_trainer(plan: train.Plan, mesh: parallel.Mesh, saved: Path | None = None) -> train.Trainer:
+def new_trainer(plan: Plan, mesh: parallel.Mesh, saved: Path | None = None) -> train.Trainer:
     """One that resumes what has been `saved`, or else starts as the flags say."""
-    trainer = train.Trainer(plan, mesh)
-    trainer.n_val = min(trainer.n_val, plan.cfg.global_batch_size + 1)  # a last batch with padding
-    readers = dist.group.WORLD if mesh.world.size > 1 else None
-    if saved and (newest := checkpoint.Checkpointer(saved, readers).find(print)):
+    trainer = train.Trainer(*plan, mesh)
+    loader, most = trainer.loader, plan.cfg.global_batch_size + 1  # a last batch with padding
+    loader.val_windows = [min(count, most) for count in loader.val_windows]
+    if saved and (newest := checkpoint.Checkpointer(saved, trainer.ranks).find()):
         trainer.resume(*newest)
         return trainer
-    with manifests.source(plan.cfg, checkpoint.Checkpointer(plan.cfg.out_dir, readers)) as source:
-        trainer.initialize(source)
+    with manifests.source(plan.cfg, trainer.ranks) as source:
+        manifests.initialize(trainer, source)
     return trainer
 
 
 def _copies(pieces: Iterator[Piece]) -> list[Piece]:
     return [(name, start, x.to("cpu", copy=True)) for name, start, x in pieces if len(x)]
+
+
+def _weights(bucket: parallel.Bucket) -> list[Piece]:
+    """All that the next step would compute with, where that is exact; else this rank's shares."""
+    if bucket.zero3 or bucket.weights.dtype != bucket.my_weights.dtype:
+        return [(share.shard.name, share.start, share.weights) for share in bucket.shares]
+    bucket.start_gather()
+    bucket.wait()
+    whole = bucket.views(bucket.weights)
+    return [(shard.name, shard.start, values.flatten()) for shard, values in whole.items()]
 
 
 def take_step(trainer: train.Trainer) -> Step:
@@ -57,16 +67,13 @@ def take_step(trainer: train.Trainer) -> Step:
         yield
 
     trainer.pipeline.observers.append(observe)
-    metrics, _ = trainer.step()
+    metrics = trainer.step()
     trainer.pipeline.observers.remove(observe)
-    for bucket in trainer.data_parallel.buckets:
-        bucket.wait()
-    stored = [(shard.name, *shard.stored()) for shard in parallel.shards_of(trainer.model)]
     boxes = [box for box in trainer.boxes() if not box.name.startswith(("model.", "buffer."))]
     return Step(
         metrics,
         grads,
-        _copies((name, where.start, values) for name, values, where in stored),
+        _copies(piece for bucket in trainer.data_parallel.buckets for piece in _weights(bucket)),
         _copies((name, 0, x.view(-1)) for name, x in trainer.model.saved_buffers().items()),
         _copies((box.name, box.start, box.data) for box in boxes),
     )
@@ -87,7 +94,9 @@ def joined(ranks: list[Step]) -> Step:
 
 
 def evaluated(step: Step, trainer: train.Trainer) -> Step:
-    return step._replace(metrics=step.metrics | {"val_loss": trainer.evaluate()})
+    losses = trainer.evaluate() or {}
+    named = {f"val_loss/{name}".removesuffix("/"): loss for name, loss in losses.items()}
+    return step._replace(metrics=step.metrics | named)
 
 
 def loose_state(trainer: train.Trainer) -> dict[str, Tensor]:
@@ -100,7 +109,7 @@ def loose_state(trainer: train.Trainer) -> dict[str, Tensor]:
     found = {}
     for name, owner in [*owners, ("model", trainer.model)]:
         held = vars(owner) | vars(owner).get("_buffers", {})
-        for key in held.keys() - {"_parameters", "_buffers", "state", "shares", "data"}:
+        for key in held.keys() - {"_parameters", "_buffers", "state", "shares"}:
             is_optimizer = isinstance(held[key], torch.optim.Optimizer)
             inside = held[key].state if is_optimizer else held[key]
             for path, value in attributes(f"{name}.{key}", inside):
