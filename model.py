@@ -615,7 +615,9 @@ class _Recomputed(torch.autograd.Function):
         needed = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
         leaves = [x.detach().requires_grad_(is_needed) for x, is_needed in needed]
         with torch.enable_grad():
-            (ctx.function(*leaves) * dy).sum().backward()
+            y = ctx.function(*leaves)
+            y.register_hook(lambda _: dy)  # `y.backward(dy)`, which would import sympy
+            y.sum().backward()
         return None, *(leaf.grad for leaf in leaves)
 
 
