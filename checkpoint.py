@@ -246,7 +246,7 @@ def _write_file(path: Path, pieces: Iterable[Any]) -> dict[str, int]:
         return {"bytes": file.tell(), "crc32": checksum}
 
 
-def _fsync(folder: Path) -> None:
+def fsync(folder: Path) -> None:
     """A file's name lives in its folder, which needs an fsync of its own."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -292,10 +292,10 @@ def _commit(draft: Path, final: Path, manifest: Manifest, attachments: Files) ->
     manifest |= {"format": FORMAT, "files": _content(manifest)}
     manifest["crc32"] = _checksum_of_manifest(manifest)
     _write_file(draft / "manifest.json", [json.dumps(manifest).encode()])
-    _fsync(draft)
+    fsync(draft)
     os.rename(draft, final)  # the moment at which the checkpoint comes to exist
-    _fsync(final.parent)
-    _fsync(final.parent.parent)  # checkpoints/ itself may be new
+    fsync(final.parent)
+    fsync(final.parent.parent)  # checkpoints/ itself may be new
 
 
 def write(

@@ -44,7 +44,7 @@ from parallel import Group, Mesh, Replicas, all_gather, column_linear, reduce_sc
 class ModelConfig:
     """The model's shape: two runs need the same one to use each other's weights. Give a new field
     the default that keeps the model as it was, and older checkpoints go on loading. A flag of the
-    same name in support/config/flags.py sets it."""
+    same name in support/config.py sets it."""
 
     vocab_size: int
     n_layer: int

@@ -13,10 +13,10 @@ There is no separate code for one process, which is the layout in which every gr
 The flags, the data formats, the optimizers and the logs are in support/, and can be skipped.
 """
 
-from support.runtime import signals
+import support
 
 if __name__ == "__main__":  # importing torch takes seconds; signals wait until we can handle them
-    signals.hold_signals()
+    support.hold_signals()
 
 import functools
 import math
@@ -35,14 +35,12 @@ import checkpoint
 import parallel
 from checkpoint import Box, Emergency, Manifest, TrainState
 from model import Batch, ModelConfig, Transformer, hash32
-from support.config.flags import Config
-from support.data.dataset import Data
-from support.data.loader import Loader, Sequences
-from support.errors import UsageError, run_and_exit
+from support import UsageError, bitwise, devices, edit_checks, run_record
+from support.config import Config
+from support.data import Data, Loader, Sequences
+from support.job import Job, launch
+from support.logs import Tally, for_the_logs
 from support.optimizers import Optimizer, learning_rate
-from support.runtime import bitwise, devices, edit_checks, manifests
-from support.runtime.job import Job, launch
-from support.runtime.metrics import Tally, for_the_logs
 
 
 @record  # writes an exception's traceback to $TORCHELASTIC_ERROR_FILE, where torchrun looks for it
@@ -140,7 +138,7 @@ class Trainer:
         self.cfg, self.mesh, self.state = cfg, mesh, TrainState()
         self.skips = 0  # steps in a row whose gradient was not finite
         self.ranks = devices.all_ranks(mesh)
-        self.loader, self.tally = Loader(cfg, data, self.ranks), Tally(cfg, mesh, self.ranks)
+        self.loader, self.tally = Loader(cfg, data, self.ranks), Tally(cfg, mesh.device, self.ranks)
 
         dtype = getattr(torch, cfg.dtype)
         net = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
@@ -282,7 +280,7 @@ class Trainer:
     def resume(self, path: Path, manifest: Manifest, state: TrainState) -> None:
         """Each rank reads its own boxes, whatever layout wrote them. A box may be absent only for a
         reason, such as the optimizer state of a weight that was frozen until now."""
-        absent = manifests.check_tensors(path, manifest, self.model.cfg, self.cfg.seq_len)
+        absent = run_record.check_tensors(path, manifest, self.model)
         absent += self.optimizer.make_room_for(manifest)
         checkpoint.load(path, manifest, [box for box in self.boxes() if box.name not in absent])
         self.state, self.skips = state, manifest["skips_in_a_row"]
@@ -290,7 +288,7 @@ class Trainer:
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    run_and_exit(lambda: train(sys.argv[1:] if argv is None else argv))
+    support.run_and_exit(lambda: train(sys.argv[1:] if argv is None else argv))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from torch.optim.adamw import adamw
 
 import parallel
 from checkpoint import Box, dtype_of
-from support.config.flags import Config
-from support.errors import RunError
+from support import RunError
+from support.config import Config
 
 # To replace AdamW, name any element-wise optimizer of torch.optim here, such as torch.optim.NAdam.
 # It is given `lr` and `weight_decay`; use functools.partial for its other arguments.
@@ -30,11 +30,8 @@ def learning_rate(cfg: Config, step: int) -> float:
     length = max(1, cfg.steps - cfg.warmup_steps)
     done = (step - cfg.warmup_steps) / length
     decay = cfg.decay_steps / length if cfg.decay_steps else 0.4
-    height = {
-        "cosine": (1 + math.cos(math.pi * done)) / 2,
-        "wsd": min(1.0, (1 - done) / decay),  # warm-up, stable, and decay over the last part
-        "constant": 1.0,
-    }[cfg.lr_schedule]
+    cosine, wsd = (1 + math.cos(math.pi * done)) / 2, min(1.0, (1 - done) / decay)
+    height = {"cosine": cosine, "wsd": wsd, "constant": 1.0}[cfg.lr_schedule]
     return cfg.lr * height + cfg.min_lr * (1 - height)
 
 
@@ -71,24 +68,18 @@ class Optimizer:
     def step(self, lr: float) -> None:
         # Threads cut a share at places that depend on its length, and round differently there.
         threads = torch.get_num_threads()
-        if self.cfg.bitwise:
-            torch.set_num_threads(1)
+        torch.set_num_threads(1 if self.cfg.bitwise else threads)
         self._update(lr)
-        if self.cfg.bitwise:
-            torch.set_num_threads(threads)
+        torch.set_num_threads(threads)
 
     def _update(self, lr: float) -> None:
         trainable = [share for share in self.shares if share.shard.param.requires_grad]
         if thawed := [share.shard.name for share in trainable if not len(share.grad)]:
-            raise RunError(
-                f"{thawed[0]} was frozen when the trainer was built, so it has no gradient: "
-                "unfreeze it in model.py and resume, or freeze it only after the trainer is built"
-            )
+            remedy = "unfreeze it in model.py and resume, or freeze it only once there is a trainer"
+            raise RunError(f"{thawed[0]} was frozen at the start, and has no gradient: {remedy}")
         shares = [share for share in trainable if not self._by_muon(share.shard)]
-        matrices = [share for share in shares if len(share.shard.shape) > 1]
-        vectors = [share for share in shares if len(share.shard.shape) <= 1]
-        for alike, decay in (matrices, self.cfg.weight_decay), (vectors, 0.0):
-            if alike:
+        for is_matrix, decay in (True, self.cfg.weight_decay), (False, 0.0):
+            if alike := [share for share in shares if (len(share.shard.shape) > 1) == is_matrix]:
                 self._element_wise(alike, lr, decay)
         for bucket in self.buckets:
             if not bucket.frozen and any(self._by_muon(share.shard) for share in bucket.shares):
@@ -105,22 +96,12 @@ class Optimizer:
                 param.grad, theirs.state[param] = grad, state
             theirs.step()
             return
-        adamw(  # the function, because building torch.optim.AdamW imports for over a second
-            weights,
-            grads,
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
-            [],
-            list(weights[0].new_full([len(shares)], self.updates).float()),
-            lr=lr,
-            beta1=self.cfg.beta1,
-            beta2=self.cfg.beta2,
-            eps=1e-8,
-            weight_decay=decay,
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-        )
+        moments = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
+        counts = list(weights[0].new_full([len(shares)], self.updates).float())
+        how: Any = dict(lr=lr, beta1=self.cfg.beta1, beta2=self.cfg.beta2, weight_decay=decay)
+        how |= dict(eps=1e-8, fused=True, amsgrad=False, maximize=False)
+        # The function, because building torch.optim.AdamW imports for over a second.
+        adamw(weights, grads, next(moments), next(moments), [], counts, **how)
 
     def _muon(self, bucket: parallel.Bucket, lr: float) -> None:
         """Muon (Jordan et al. 2024) orthogonalises each matrix's momentum. Doing that to a piece
@@ -152,10 +133,8 @@ class Optimizer:
         shard, boxes = share.shard, []
         for kind, x in self.state[shard].items():
             if not isinstance(x, Tensor) or x.shape not in ((), share.weights.shape):
-                raise RunError(
-                    f"the optimizer's {kind} of {shard.name} cannot be saved: make it a tensor "
-                    "with the shape of share.weights, or a scalar tensor"
-                )
+                remedy = "make it a tensor with the shape of share.weights, or a scalar tensor"
+                raise RunError(f"the optimizer's {kind} of {shard.name} cannot be saved: {remedy}")
             if x.ndim:
                 boxes.append(Box(f"{kind}.{shard.name}", shard.shape, share.start, x))
             elif share.start == 0 or not once:

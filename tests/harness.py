@@ -69,7 +69,7 @@ ENV["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar kernels take half as long to com
 MOST_RANKS = 16  # that shared jobs have at one time
 
 PRELUDE = """
-import errno, json, os, signal, sys, threading, time
+import builtins, errno, json, os, signal, sys, threading, time
 import torch, torch.distributed as dist
 import checkpoint, model, parallel, support, train
 RANK = int(os.environ.get("RANK", 0))
@@ -308,10 +308,8 @@ def calm(ranks, *flags):
 
 
 def plan(*flags, world=1):
-    with support.errors.user_errors():
-        return support.config.resolve.resolve(
-            support.config.flags.parse_flags(words(*flags)), world
-        )
+    with support.user_errors():
+        return support.run_record.resolve(support.config.parse_flags(words(*flags)), world)
 
 
 def metrics(out):
@@ -389,11 +387,11 @@ def empty_batch():
 
 
 def n_parameters(shape):
-    return support.config.meta_model.count_parameters(shape, 8)
+    return support.edit_checks.count_parameters(shape, 8)[0]
 
 
 def mesh_of(rank, world, **layout):
-    cfg = support.config.flags.Config(**layout)
+    cfg = support.config.Config(**layout)
     return parallel.build_mesh(cfg, rank, world, torch.device("meta"), tuple)
 
 
@@ -405,7 +403,27 @@ def on_meta(the_plan, rank, world):
 
 def tokens_of(*flags):
     data = plan("--seq-len 4", *flags).data
-    return [split.read(0, split.length).tolist() for split in (data.train, data.val)]
+    return [
+        split.read(0, split.length)["token"].tolist()
+        for split in (data.corpora[0].train, data.corpora[0].val)
+    ]
+
+
+def sequences_of(split, numbers, seq_len):
+    rows = np.stack([split.read(number * seq_len, seq_len + 1) for number in numbers])
+    return support.data.Sequences.of(rows, masked=True)
+
+
+def windows_of(*which):
+    return sequences_of(*which).windows.numpy()
+
+
+def scored_of(*which):
+    return sequences_of(*which).scored.numpy()
+
+
+def starts_of(*which):
+    return sequences_of(*which).starts
 
 
 def write_tokens(path, kind, tokens):
@@ -451,7 +469,7 @@ def prepare_here(tmp_path, *argv, tokenizer="bpe", out="tokens"):
     import tools.prepare
 
     flags = ["--tokenizer", tmp_path / tokenizer, "--out", tmp_path / out]
-    with support.errors.user_errors():
+    with support.user_errors():
         tools.prepare._prepare(words(flags, *argv))
     return tmp_path / out
 

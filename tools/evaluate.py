@@ -12,28 +12,25 @@ import torch
 
 import checkpoint
 from model import Transformer
-from support.config.flags import Config, Parser
-from support.data import dataset, discovery
-from support.data.dataset import Tokens
-from support.data.tokenizer import Tokenizer
-from support.errors import UsageError
-from support.runtime import manifests
+from support import UsageError, data, run_record, token_files
+from support.data import Sequences, Tokens
+from support.token_files import Tokenizer
 from tools._common import cli, loading, tokenizing
 
 _BATCH = 2048  # tokens at a time, or one longer window
 _COMPANIONS = ("dataset.json", "meta.pkl", "status.json", "metrics.jsonl")  # of data and of runs
 
 
-def _batches(tokens: Tokens, seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray, list]]:
-    """Windows, their loss masks and their documents. Every token but the first is a target once."""
-    whole, size = tokens.n_windows(seq_len), max(1, _BATCH // seq_len)
-    for first in range(0, whole, size):
-        numbers = range(first, min(first + size, whole))
-        starts = tokens.document_starts(numbers, seq_len)
-        yield tokens.windows(numbers, seq_len), tokens.scored(numbers, seq_len), starts
-    if n := tokens.length - 1 - whole * seq_len:
-        rest = tokens.after(whole * seq_len)
-        yield rest.windows([0], n), rest.scored([0], n), rest.document_starts([0], n)
+def _batches(tokens: Tokens, seq_len: int) -> Iterator[Sequences]:
+    """Every token but the first is a target once. The last window is filled up with unscored ones,
+    which no target sees."""
+    starts, size = range(0, tokens.length - 1, seq_len), max(1, _BATCH // seq_len)
+    for first in range(0, len(starts), size):
+        some = starts[first : first + size]
+        rows = np.zeros((len(some), seq_len + 1), token_files.marked("i8"))
+        for row, start in zip(rows, some, strict=True):
+            row[: tokens.length - start] = tokens.read(start, min(len(row), tokens.length - start))
+        yield Sequences.of(rows, bool(tokens.marks))
 
 
 @torch.no_grad()
@@ -41,23 +38,19 @@ def _sum_losses(model: Transformer, tokens: Tokens) -> tuple[float, int]:
     """The scored targets' summed cross-entropy and their number, with no auxiliary loss."""
     total, count, device = 0.0, 0, next(model.parameters()).device
     progress = cli.Progress(tokens.length - 1, "tokens")
-    for windows, scored, starts in _batches(tokens, model.seq_len):
-        padding = (0, 0), (0, model.seq_len - scored.shape[1])  # unscored, and seen by no target
-        batch = model.batch(
-            torch.from_numpy(np.pad(windows, padding)).to(device),
-            torch.from_numpy(np.pad(scored, padding)).to(device),
-        )
+    for windows, scored, starts, _ in _batches(tokens, model.seq_len):
+        batch = model.batch(windows.to(device), scored.to(device))
         batch.document_starts, x = starts, None
         for layer in model.layers:
             x, _ = layer(x, batch)
         total += dict(batch.reports[model.layers[-1]])["loss"].item()
         count += int(scored.sum())
-        progress.add(scored.size)
+        progress.add(min(scored.numel(), progress.total - progress.done))
     return total, count
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(description=__doc__)
+    parser = cli.Parser(description=__doc__)
     parser.add_argument("run", metavar="RUN_OR_CHECKPOINT")
     parser.add_argument(
         "--data", required=True, nargs="+", type=Path, metavar="PATH", help="text or tokens"
@@ -74,48 +67,49 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def _protect_inputs(args: argparse.Namespace, path: Path) -> None:
+def _protect_inputs(args: argparse.Namespace, files: list[Path], path: Path) -> None:
     """Refuse a --json that is, under any name, a file of the data or of the run."""
-    data, _ = discovery.find_all(args.data, Path(args.run))
-    inputs = [*data, *(file.with_suffix(".idx") for file in data), *path.iterdir()]
-    for folder in {Path(args.run), *(file.parent for file in data)}:
+    inputs = [*files, *(file.with_suffix(".idx") for file in files), *path.iterdir()]
+    for folder in {Path(args.run), *(file.parent for file in files)}:
         inputs += [folder / name for name in (*_COMPANIONS, *tokenizing.FILES)]
     if any(file.exists() and file.samefile(args.json) for file in inputs):
         raise UsageError(f"--json would overwrite the input {args.json}: give it another file")
 
 
-def _open_data(
-    args: argparse.Namespace, path: Path, manifest: dict[str, Any]
-) -> tuple[Tokens, int]:
+def _find_files(args: argparse.Namespace) -> list[Path]:
+    """Those that train.py's --data would find, each once, with none held out."""
+    found = [token_files.find_files(path, Path(args.run), tokens=True) for path in args.data]
+    files = [file for roles in found for file in roles if roles[file] != "other"]
+    owners = {file.resolve(): file for file in sorted(files, key=Path.is_symlink)[::-1]}
+    return [file for file in dict.fromkeys(files) if owners[file.resolve()] == file]
+
+
+def _open_data(args: Any, files: list[Path], path: Path, manifest: dict) -> tuple[Tokens, int]:
     """The tokens, checked against the model as --init-from would, and the length of a window."""
-    vocab_size = manifest["model"]["vocab_size"]
-    cfg = Config(
-        data=str(args.data[0]),
-        token_dtype=args.token_dtype,
-        vocab_size=vocab_size,
-        init_from=args.run,
-        out_dir=args.run,
-        seq_len=manifest["config"]["seq_len"],
-        mask_documents=manifest["config"].get("mask_documents", False),
-    )
-    tokenizer = Tokenizer.load(manifest["tokenizer"], path)
-    tokens, seq_len = dataset.open_whole(cfg, args.data, tokenizer, args.seq_len)
-    if tokens.length < 2:
-        raise UsageError(f"{cfg.data} has {tokens.length} token(s), and a loss needs 2: give more")
-    return tokens, min(seq_len, tokens.length - 1)
+    cfg = run_record.old_config(manifest)
+    cfg.token_dtype, cfg.vocab_size = args.token_dtype, manifest["model"]["vocab_size"]
+    sources = data.open_files(cfg, files)
+    tokenizer = data.choose_tokenizer(cfg, sources, Tokenizer.load(manifest["tokenizer"], path))
+    cfg.seq_len = args.seq_len or sources[0].seq_len or cfg.seq_len
+    if (tokens := Tokens(sources, cfg)).length < 2:
+        raise UsageError(f"{files[0]} has {tokens.length} token(s), and a loss needs 2: give more")
+    if cfg.mask_documents and not tokens.marks:
+        tokens.end_of_text = tokenizer.end_of_text
+    if tokens.marks == ("scored",):
+        cli.warn("these conversations see each other: run tools.prepare again")
+    return tokens, min(cfg.seq_len, tokens.length - 1)
 
 
 def _evaluate(argv: Sequence[str]) -> None:
     args = _parse(argv)
     with checkpoint.reading(args.run) as path:
-        manifest = checkpoint.read_manifest(path)
+        manifest, files = checkpoint.read_manifest(path), _find_files(args)
         if args.json and args.json.exists():
-            _protect_inputs(args, path)
-        tokens, seq_len = _open_data(args, path, manifest)
+            _protect_inputs(args, files, path)
+        tokens, seq_len = _open_data(args, files, path, manifest)
         model = loading.load_model(path, loading.choose_device(args.device), seq_len)
-    for note in tokens.notes:
-        print(note, file=sys.stderr)
-    if seq_len > (context := manifests.longest_context(manifest)):
+    print(f"evaluating: {token_files.listed(files)}", file=sys.stderr)
+    if seq_len > (context := run_record.longest_context(manifest)):
         cli.warn(f"the model was trained on {context} tokens at a time, not {seq_len}")
 
     total, count = _sum_losses(model, tokens)

@@ -13,26 +13,13 @@ from matplotlib import pyplot as plt
 from matplotlib.patches import Patch
 
 import parallel
-import train
 from model import ModelConfig, Transformer
-from support.config.flags import Config, Parser
-from support.errors import RunError, UsageError
+from support import UsageError
+from support.config import Config
 from tools import bench
 from tools._common import cli
 
 _BLUE, _ORANGE, _GREEN, _PURPLE, _GREY = "#3b78b5", "#d9822b", "#3d9970", "#8e6bb3", "#777777"
-
-# Runs train.py, and dies without warning in step 34, three steps after its last checkpoint.
-_KILLED = """
-import os, signal, train
-step = train.Trainer.step
-def doomed(trainer):
-    if trainer.state.step == 33:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return step(trainer)
-train.Trainer.step = doomed
-train.main()
-"""
 
 
 def _schedules() -> Any:
@@ -88,18 +75,13 @@ def _layout() -> Any:
 
 
 def _losses(scratch: Path, *launches: tuple[int, str]) -> np.ndarray:
-    """One run, made by these launches in turn. All but the last are killed."""
+    """One run, made by these launches in turn. All but the last stop at step 34."""
     flags = "--steps 60 --warmup-steps 5 --n-layer 2 --n-embd 32 --seq-len 32 --n-expert 4 "
     flags += "--global-batch-size 8 --dropout 0.1 --dtype float64 --device cpu --eval-tokens 32"
     out = Path(tempfile.mkdtemp(dir=scratch))
     for number, (ranks, layout) in enumerate(launches, 1):
-        argv = [*flags.split(), *layout.split(), "--save-every", 30, "--out-dir", out]
-        script = "train.py" if number == len(launches) else scratch / "killed.py"
-        try:
-            bench.launch(ranks, [script, *argv], PYTHONPATH=str(Path(train.__file__).parent))
-        except RunError:
-            if number == len(launches):
-                raise
+        stop = "" if number == len(launches) else "--stop-after 34"
+        bench.launch(ranks, [*f"train.py {flags} {layout} {stop}".split(), "--out-dir", out])
     lines = (out / "metrics.jsonl").read_text().splitlines()
     return np.array([json.loads(line)["loss"] for line in lines])
 
@@ -109,11 +91,10 @@ def _same_run() -> Any:
         "dp 2": [(2, "")],
         "tp 2 x pp 2, zero-bubble": [(4, "--tp 2 --pp 2 --schedule zero-bubble")],
         "dp 2 x tp 2 x pp 2, ep 2": [(8, "--tp 2 --pp 2 --ep 2")],
-        "pp 2, killed in step 34, resumed as ep 2": [(2, "--pp 2"), (2, "--ep 2")],
+        "pp 2, stopped at step 34, resumed as ep 2": [(2, "--pp 2"), (2, "--ep 2")],
     }
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "killed.py").write_text(_KILLED)
         alone = _losses(Path(folder), (1, ""))
         steps = np.arange(1, len(alone) + 1)
         left.plot(steps, alone, c=_GREY, lw=1.5, label="one process")
@@ -150,7 +131,7 @@ def _race(results: Path) -> Any:
 
 
 def _draw() -> None:
-    parser = Parser(description=__doc__)
+    parser = cli.Parser(description=__doc__)
     parser.add_argument("names", nargs="*", help="schedules, layout, same_run, race (default: all)")
     parser.add_argument("--out", type=Path, default=Path("docs"), help="(default: docs)")
     parser.add_argument("--json", type=Path, help="from `tools.bench loss`; `race` needs it")

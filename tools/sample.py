@@ -11,9 +11,8 @@ import torch
 
 import checkpoint
 from model import Transformer
-from support.config.flags import Parser
-from support.data.tokenizer import Tokenizer
-from support.errors import UsageError
+from support import UsageError
+from support.token_files import Tokenizer
 from tools._common import cli, eos_tokens, loading, tokenizing
 from tools._common.loading import load_model
 
@@ -78,7 +77,7 @@ def _chat_prompt(tokenizer: Tokenizer, system: str | None, question: str) -> lis
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = cli.Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("run", help="a run's folder, or a checkpoint's")
     parser.add_argument("--prompt", default="", help="the text to go on from")
     parser.add_argument("--chat", action="store_true", help="answer --prompt, as a user's message")

@@ -32,10 +32,9 @@ from harness import (
     wait_until,
     words,
 )
-from support.config.constraints import can_be_built
-from support.config.flags import Config, parse_flags
-from support.runtime import bitwise
-from support.runtime.console import uneven_split
+from support import bitwise
+from support.config import Config, fill_in, parse_flags, problems
+from support.logs import describe_layout
 
 # Sizes that are no multiple of a vector register, and a vocabulary of two of the loss's blocks.
 ODD = "--n-layer 2 --n-embd 24 --ffn-hidden 38 --vocab-size 2287 --qkv-bias --steps 4 --bitwise"
@@ -71,8 +70,8 @@ def test_the_default_micro_batch_wastes_little_and_the_rest_is_stated():
     def settings(flags, world):
         return plan(TINY, flags, world=world).cfg
 
-    assert uneven_split(settings("", 4), 4) is None
-    assert "11%" in uneven_split(settings("--global-batch-size 16", 3), 3)
+    assert "%" not in describe_layout(settings("", 4), 4)
+    assert "11%" in describe_layout(settings("--global-batch-size 16", 3), 3)
     assert settings("--global-batch-size 16", 3).micro_batch_size == 2
     assert settings("--global-batch-size 512", 3).micro_batch_size == 16
     sizes = {
@@ -182,12 +181,12 @@ EXPERT_BIAS = """
         ("--ep 2", EXPERT_BIAS, True),
         (
             "--ep 2",
-            f"{EXPERT_BIAS}\n    support.runtime.bitwise._in_own_graph = lambda f, x: f(x)",
+            f"{EXPERT_BIAS}\n    support.bitwise._in_own_graph = lambda f, x: f(x)",
             False,
         ),
         (
             "",
-            "support.runtime.metrics.exact_pieces = lambda x: x.float().sum(0, True)[None]",
+            "support.logs.exact_pieces = lambda x: x.float().sum(0, True)[None]",
             False,
         ),
     ],
@@ -219,7 +218,7 @@ def random_layout(rng, flags):
         layout += "".join(f" --{axis} {rng.choice([1, 1, 2, 3, 4])}" for axis in ("pp", "ep"))
         layout += f" --optimizer-instances {rng.choice([1, 1, 2, 3])}"
         layout += "".join(rng.choice(["", flag]) for flag in (" --shard-weights", " --recompute"))
-        if can_be_built(Config(**parse_flags(words(flags, layout))), ranks):
+        if not any(problems(fill_in(Config(**parse_flags(words(flags, layout)))), ranks)):
             return ranks, layout
 
 

@@ -1,52 +1,119 @@
 """A save is all or nothing."""
 
+import functools
+import itertools
+import pickle
 import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import checkpoint
-from harness import MOE, assert_one_history, assert_same_run, calm, quick, run, saved, start, status
+from harness import (
+    MOE,
+    assert_one_history,
+    assert_same_run,
+    calm,
+    quick,
+    run,
+    saved,
+    start,
+    status,
+    steps_logged,
+)
 
-# Calls `hook(number, what)` before each step of the writer thread that changes the disk.
+# Calls `hook(name, arguments)` before each call of the writer's thread that syncs or changes names.
 WATCH_WRITER = """
-import itertools, shutil
-numbers = itertools.count(1)
-def watch(owner, name):
-    def call(target, *_):
+def watch(name):
+    def call(*args):
         if threading.current_thread() is not threading.main_thread():
-            hook(next(numbers), name)
-    before(owner, name, call)
-for owner, name in (checkpoint, "_write_file"), (os, "fsync"), (os, "rename"), (shutil, "rmtree"):
-    watch(owner, name)
+            hook(name, args)
+    before(os, name, call)
+for name in "fsync", "fdatasync", "rename", "replace", "unlink", "rmdir":
+    watch(name)
 """
-COMMIT = [
-    *["_write_file", "fsync"],  # the shard
-    *["fsync", "fsync"],  # metrics.jsonl and the event file
-    *["_write_file", "fsync"],  # the manifest
-    *["fsync", "rename", "fsync", "fsync"],  # the folder, and the two above it
-]
-PRUNE = ["rename", "rmtree"]
+
+# Notes, by inode, what each file and folder holds now, and what it held when it was last synced.
+POWER_CUTS = """
+import pathlib, pickle
+synced, moments = {}, []
+
+def content(path):
+    os.open(path, os.O_RDONLY)  # and never closed, so that no inode is used again
+    if not path.is_dir():
+        return path.read_bytes()
+    return {entry.name: entry.inode() for entry in os.scandir(path)}
+
+def hook(name, args):
+    out = pathlib.Path(OUT)
+    folders = [out, *(path for path in out.rglob("*") if path.is_dir())]
+    now = {folder.stat().st_ino: content(folder) for folder in folders}
+    moments.append((out.stat().st_ino, dict(synced), now))
+    if "sync" in name:
+        synced[os.fstat(args[0]).st_ino] = content(pathlib.Path(f"/proc/self/fd/{args[0]}"))
+
+def end(*_):
+    hook("end", ())
+    pathlib.Path(OUT).with_name("moments").write_bytes(pickle.dumps(moments))
+before(support.job.Job, "end", end)
+"""
+
+
+def survivors(root, synced, folders):
+    """What a power cut may leave: a file has what was synced, and each folder either that or all
+    of its changes. Each outcome is the files' bytes by path."""
+    for choice in itertools.product((False, True), repeat=len(folders)):
+        disk = synced | dict(itertools.compress(folders.items(), choice))
+
+        def files(inode, path, disk=disk):
+            content = disk.get(inode, {} if inode in folders else b"")
+            if isinstance(content, bytes):
+                return [(path, content)]
+            inside = [file for name in content for file in files(content[name], f"{path}/{name}")]
+            return [(f"{path}/.folder", b""), *inside]
+
+        yield frozenset(files(root, "."))
 
 
 @quick
-def test_a_save_reaches_the_disk_before_its_rename_and_only_then_are_old_ones_deleted(out):
-    trace = out.with_name("trace")
-    patch = f"hook = lambda _, name: print(name, file=open({str(trace)!r}, 'a'))" + WATCH_WRITER
-    run(0, out, "--save-every 3 --keep-last 1", patch=patch)
-    assert trace.read_text().split() == COMMIT + COMMIT + PRUNE
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_power_cut_at_any_call_leaves_whole_checkpoints_and_never_loses_the_newest(out, tmp_path):
+    patch = f"OUT = {str(out)!r}{POWER_CUTS}{WATCH_WRITER}"
+    run(0, out, "--n-layer 1 --save-every 3 --keep-last 1", patch=patch)
+
+    @functools.cache
+    def newest(files):
+        disk = Path(tempfile.mkdtemp(dir=tmp_path))
+        for path, content in files:
+            (disk / path).parent.mkdir(parents=True, exist_ok=True)
+            (disk / path).write_bytes(content)
+        for path in checkpoint.newest_first(disk):
+            checkpoint.verify(path)
+        if (disk / "metrics.jsonl").exists():
+            assert steps_logged(disk) >= max(saved(disk), default=0)
+        return max(saved(disk), default=0)
+
+    moments = pickle.loads((tmp_path / "moments").read_bytes())
+    certain = [min(map(newest, survivors(*moment))) for moment in moments]
+    assert certain == sorted(certain) and {*certain} == {0, 3, 6}
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step_00000006"]
 
 
-@pytest.mark.parametrize(
-    ("rank", "call"),
-    [(0, len(COMMIT) + n + 1) for n in range(len(COMMIT + PRUNE))] + [(1, 3), (1, 4)],
-)
-def test_a_kill_at_any_stage_of_a_save_loses_nothing_that_was_saved(out, rank, call):
+@pytest.mark.parametrize(("rank", "call"), [(0, n) for n in range(12)] + [(1, 0)])
+def test_a_kill_at_any_call_of_a_save_loses_nothing_that_was_saved(out, rank, call):
     flags = f"{MOE} --save-every 2 --keep-last 1"
-    hook = f"hook = lambda n, _: (RANK, n) == {rank, call} and send(signal.SIGKILL)()"
+    hook = f"""
+calls, steps = [], []
+before(checkpoint.Checkpointer, "save", lambda saver, *_: (saver.wait(), steps.append(1)))
+def hook(*_):
+    calls.extend([1] * (len(steps) == 2))
+    if (RANK, len(calls)) == {rank, call + 1}:
+        send(signal.SIGKILL)()
+"""
     start(2, out, flags, patch=hook + WATCH_WRITER).fails()
-    renamed = rank == 0 and call > len(COMMIT) + COMMIT.index("rename") + 1
-    assert saved(out)[-1] == (4 if renamed else 2)
+    assert saved(out)[-1] in (2, 4)
     for step in saved(out):
         checkpoint.verify(out / "checkpoints" / f"step_{step:08d}")
     assert_same_run(run(2, out, flags), calm(2, MOE))
@@ -58,7 +125,7 @@ def test_a_kill_at_any_stage_of_a_save_loses_nothing_that_was_saved(out, rank, c
 def test_training_goes_on_while_a_snapshot_is_written(out):
     patch = """
         later = threading.Event()
-        before(checkpoint, "_write_rank_file", lambda *_: later.wait())
+        before(os, "mkdir", lambda path, *_: "step_" in str(path) and later.wait())
         before(train.Trainer, "step", lambda *_: later.set(), call=6)
     """
     run(2, out, MOE, "--save-every 3", patch=patch)
@@ -78,9 +145,9 @@ def test_a_full_disk_costs_a_periodic_save_but_fails_the_run_only_at_the_last(ou
     patch = f"""
         def full(path, *_):
             if RANK == {rank} and any(f"step_{{n:08d}}" in str(path) for n in (2, 6)):
-                path.write_bytes(b"half")
+                os.close(os.open(path, os.O_CREAT))
                 raise OSError(errno.ENOSPC, "No space left on device")
-        before(checkpoint, "_write_file", full)
+        before(builtins, "open", full)
     """
     job = start(2, out, MOE, "--save-every 2", patch=patch).fails()
     assert "No space left" in job.error and job.output.count("No space left") > 1  # a warning too
@@ -105,6 +172,6 @@ def test_logs_that_a_full_disk_refused_are_written_when_there_is_room(out):
 
 @quick
 def test_a_bug_in_the_writer_is_not_swallowed(out):
-    patch = 'before(checkpoint, "_write_rank_file", fail(ZeroDivisionError()), call=1)'
+    patch = 'before(os, "fsync", fail(ZeroDivisionError()), call=1)'
     assert "ZeroDivisionError" in start(0, out, "--save-every 1", patch=patch).fails().error
     assert status(out)[0] == "failed"

@@ -63,7 +63,7 @@ def test_whole_blocks_compile_once_and_without_a_break_under_sharded_weights(out
         def count(*_):
             # A block in training and in evaluation, the last norm likewise, and the loss's pieces.
             assert not counters["graph_break"] and 0 < counters["stats"]["unique_graphs"] <= 7
-        before(support.runtime.job.Job, "end", count)
+        before(support.job.Job, "end", count)
     """
     run(0, out, DENSE, "--shard-weights --compile", patch=patch)  # test_gpu_paths.py: 2 ranks
     assert_same_run(out, calm(0, DENSE), 1e-9)

@@ -1,4 +1,4 @@
-"""The book stays small and plain."""
+"""The book and support/ stay small and plain."""
 
 import ast
 import re
@@ -28,6 +28,13 @@ def test_the_book_keeps_its_limits_and_the_readme_has_its_sizes():
     rows = re.findall(r"(?m)^\| \[?`?(\w+\.py)\b.*?\| +(\d+) \|", (ROOT / "README.md").read_text())
     stated = {name: int(size) for name, size in rows if name in BOOK}
     assert stated == pytest.approx(sizes, rel=0.05)
+
+
+@quick
+def test_support_is_one_small_flat_folder():
+    files = [path for path in (ROOT / "support").iterdir() if path.name != "__pycache__"]
+    sizes = [lines_of_code(path) for path in files]  # a folder among them would raise
+    assert len(files) <= 12 and max(sizes) <= 350 and sum(sizes) <= 2100
 
 
 @quick

@@ -279,7 +279,7 @@ def test_a_tensor_with_a_graph_that_goes_another_way_is_named(monkeypatch, place
 
     monkeypatch.setattr(model.Block, "forward", forward)
     one = trainer(flags)
-    with pytest.raises(support.errors.RunError, match=re.escape(f"{place}.smuggled['x0']")):
+    with pytest.raises(support.RunError, match=re.escape(f"{place}.smuggled['x0']")):
         one.step()
 
 

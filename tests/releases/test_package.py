@@ -47,31 +47,98 @@ def test_the_book_and_support_alone_learn_from_pythons_own_source(tmp_path):
     assert tags["tensors"] == ["config"]
 
 
-def test_a_wheel_trains_from_any_folder(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "out*", "build", "*.egg-info", "__pycache__")
-    source, prefix = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "site"
+def install(prefix, source, *options):
+    """Returns the environment in which it is installed."""
     pip = "-m pip install --quiet --no-deps --no-index --no-build-isolation --target"
-    subprocess.run(words([sys.executable], pip, [prefix, source]), check=True, timeout=PATIENCE)
+    command = words([sys.executable], pip, [prefix, *options, source])
+    subprocess.run(command, check=True, timeout=PATIENCE)
     path = os.pathsep.join([str(prefix / "bin"), sysconfig.get_path("scripts"), ENV["PATH"]])
-    env = {"PATH": path, "PYTHONPATH": str(prefix)}
-    Launch(
-        2,
-        words(TINY, MOE, ["--out-dir", tmp_path / "out"]),
-        script="--no-python nanoshard",
-        env=env,
-    ).succeeds()
-    assert_same_run(tmp_path / "out", calm(2, MOE))
-    assert len(list(prefix.glob("bin/nanoshard*"))) == 8
-    assert (prefix / "tools/trace/page.html").exists()
+    return ENV | {"PATH": path, "PYTHONPATH": f"{prefix}{os.pathsep}."}
+
+
+def checkout(folder):
+    ignored = shutil.ignore_patterns(".*", "out*", "build", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, folder, ignore=ignored)
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    env = install(folder / "site", checkout(folder / "source"))
+    shutil.rmtree(folder / "source")
+    return folder / "site", env
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's own, with all of our names."""
+    (folder := tmp_path / "project" / "tools").mkdir(parents=True)
+    for name in [
+        "train",
+        "model",
+        "parallel",
+        "checkpoint",
+        "support",
+        "tools/__init__",
+        "tools/evaluate",
+    ]:
+        (folder.parent / f"{name}.py").write_text("print('the user\\'s', __name__)")
+    return folder.parent
+
+
+def output_of(env, folder, *command):
+    return subprocess.check_output(
+        words(*command), cwd=folder, env=env, text=True, timeout=PATIENCE
+    )
+
+
+def test_a_wheel_installs_one_package_and_trains_from_any_folder(installed, out):
+    prefix, env = installed
+    assert {*os.listdir(prefix)} == {"bin", "nanoshard", f"nanoshard-{support.VERSION}.dist-info"}
+    assert (prefix / "nanoshard/tools/trace/page.html").exists()
+    argv = words(TINY, MOE, ["--out-dir", out])
+    Launch(2, argv, script="--no-python nanoshard", env=env).succeeds()
+    assert_same_run(out, calm(2, MOE))
+
+
+def test_the_package_and_a_users_project_leave_each_other_alone(installed, project):
+    program = """
+import model, tools.evaluate, torch
+from nanoshard import checkpoint, model as ours, train
+net = ours.Transformer(ours.ModelConfig(9, 1, 1, 1, 4, 4), 4)
+assert train.Transformer is ours.Transformer and checkpoint.latest(".") is None
+print(tuple(net(torch.zeros(1, 2, dtype=int)).shape))
+"""
+    lines = output_of(installed[1], project, [sys.executable, "-c", program]).splitlines()
+    assert lines == [
+        *(f"the user's {x}" for x in ("model", "tools", "tools.evaluate")),
+        "(1, 2, 9)",
+    ]
+    assert (
+        output_of(installed[1], project, "nanoshard --version") == f"nanoshard {support.VERSION}\n"
+    )
+    assert "user's" not in output_of(installed[1], project, "nanoshard-verify --n-layer 1")
+
+
+def test_in_a_checkout_and_after_an_editable_install_the_edited_code_runs(installed, tmp_path):
+    source = checkout(tmp_path / "source")
+    editable = install(tmp_path / "site", source, "--editable")
+    (source / "model.py").write_text("raise SystemExit(42)")
+    for env, folder, command in [
+        (installed[1], source, "nanoshard"),
+        (installed[1], source / "configs", "nanoshard-verify"),
+        (editable, tmp_path, "nanoshard-plan"),
+    ]:
+        assert subprocess.run([command], cwd=folder, env=env, timeout=PATIENCE).returncode == 42
 
 
 @quick
 def test_every_function_flag_and_file_that_the_docs_name_exists():
-    sources = [*ROOT.glob("*.py"), *ROOT.glob("tools/**/*.py"), *ROOT.glob("support/**/*.py")]
+    sources = [*ROOT.glob("*.py"), *ROOT.glob("tools/**/*.py"), *ROOT.glob("support/*.py")]
     code = "\n".join(path.read_text() for path in sources if not path.name.startswith("test_"))
     from torch.distributed.run import get_args_parser
 
-    flags = {support.config.flags.dashed(name) for name in support.config.flags.FIELDS} | set(
+    flags = {support.config.dashed(name) for name in support.config.FIELDS} | set(
         re.findall(r'"(--[\w-]+)"', code)
     )
     flags |= get_args_parser()._option_string_actions.keys()
@@ -83,7 +150,7 @@ def test_every_function_flag_and_file_that_the_docs_name_exists():
     for page in pages:
         text = page.read_text()
         if page.name == "flags.md":  # only the first column of its table is ours
-            text = re.sub(r"(?m)^(\|[^|]*\|).*", r"\1", text).split("An unknown flag")[0]
+            text = re.sub(r"(?m)^(\|[^|]*\|).*", r"\1", text)
         assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= flags, page
         for module, name in re.findall(
             r"`(train|model|parallel|checkpoint)\.(?!py\b|bin\b|NAME)([\w.]+)[`(]", text
@@ -95,15 +162,3 @@ def test_every_function_flag_and_file_that_the_docs_name_exists():
             assert (ROOT / path).exists(), (page, path)
         for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
             assert (page.parent / link).exists(), (page, link)
-
-
-@quick
-def test_each_foreign_flag_in_the_docs_table_gets_an_error_that_names_ours():
-    rows = re.findall(r"(?m)^\| (`.*) \|$", (ROOT / "docs/flags.md").read_text())
-    assert len(rows) > 25
-    for ours, *theirs in (row.split(" | ") for row in rows):
-        for flag in re.findall(r"`(--[\w.-]+)", " ".join(theirs)):
-            if flag[2:].replace("-", "_") not in support.config.flags.FIELDS:
-                with pytest.raises(support.errors.UsageError) as refusal:
-                    support.config.flags.parse_flags([flag])
-                assert re.search(r"--[\w-]+", ours)[0] in str(refusal.value).split(": ")[1], flag

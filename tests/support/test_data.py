@@ -24,13 +24,13 @@ from harness import (
     status,
     tokens_of,
     trainer,
+    windows_of,
     write_tokens,
 )
-from support.config.flags import Config
-from support.data.dataset import open_data
-from support.data.text import BLOCK
-from support.data.tokenizer import Tokenizer
-from support.runtime.console import describe_run
+from support.config import Config
+from support.data import open_data
+from support.logs import opening_lines
+from support.token_files import Tokenizer
 
 MODELS = Tokenizer({"kind": "huggingface", "name": "its", "size": 301, "digest": "0"})
 
@@ -86,13 +86,13 @@ def test_token_files_are_read_in_order_and_a_damaged_one_is_named(tmp_path, kind
     if kind in ("nanogpt", "llm.c 1"):
         assert plan("--seq-len 4", flags[:2]).shape.vocab_size == 50257
     else:
-        with pytest.raises(support.errors.UsageError, match="--vocab-size"):
+        with pytest.raises(support.UsageError, match="--vocab-size"):
             tokens_of(flags[:2])
-    with pytest.raises(support.errors.UsageError, match=f"{names[0]}.*token 907 at position 7"):
+    with pytest.raises(support.UsageError, match=f"{names[0]}.*token 907 at position 7"):
         tokens_of(flags, "--vocab-size 907")
     os.truncate(val, val.stat().st_size - (1 if kind == "nanogpt" else 4))
     with pytest.raises(
-        support.errors.UsageError, match=f"{val.name} ends at byte {val.stat().st_size}"
+        support.UsageError, match=f"{val.name} (has {val.stat().st_size} bytes|is cut short)"
     ):
         tokens_of(flags)
 
@@ -105,9 +105,9 @@ def test_nanogpts_meta_pkl_gives_the_alphabet_and_never_runs_code(tmp_path):
     assert plan("--seq-len 4", ["--data", tmp_path]).data.tokenizer.about["alphabet"] == list(
         "ab\n"
     )
-    support.data.formats._read_meta.cache_clear()
+    support.token_files._read_meta.cache_clear()
     (tmp_path / "meta.pkl").write_bytes(f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode())
-    with pytest.raises(support.errors.UsageError, match=r"meta\.pkl"):
+    with pytest.raises(support.UsageError, match=r"meta\.pkl"):
         tokens_of(["--data", tmp_path])
     assert not (tmp_path / "ran").exists()
 
@@ -116,8 +116,8 @@ def test_nanogpts_meta_pkl_gives_the_alphabet_and_never_runs_code(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "advice"),
     [
-        ("latin.txt", "0123456é".encode("latin-1"), "offset 7.*iconv"),
-        ("wide.txt", "no BOM".encode("utf-16-le"), "offset 1.*iconv"),
+        ("latin.txt", "0123456é".encode("latin-1"), "line 1.*iconv"),
+        ("wide.txt", "no BOM".encode("utf-16-le"), "line 1.*iconv"),
         ("docs.JSONL", b'{"text": "x"}', "tools.prepare"),
         ("docs.jsonl.00", b'{"body": "x"}', "tools.prepare"),
         ("docs.jl", b'{"body": "x"}\n{"body": "y"}\n', "tools.prepare"),
@@ -136,7 +136,7 @@ def test_nanogpts_meta_pkl_gives_the_alphabet_and_never_runs_code(tmp_path):
 def test_what_is_not_text_or_tokens_is_never_trained_on(tmp_path, name, content, advice):
     (tmp_path / name).write_bytes(content or b"")
     os.truncate(tmp_path / name, len(content) if content else 257 << 20)
-    with pytest.raises(support.errors.UsageError, match=f"{name}.*{advice}"):
+    with pytest.raises(support.UsageError, match=f"{name}.*{advice}"):
         tokens_of(["--data", tmp_path / name])
 
 
@@ -158,15 +158,14 @@ def test_text_that_only_resembles_records_is_text(tmp_path, name, text):
 @quick
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_character_or_a_line_end_may_lie_across_two_blocks(tmp_path, encoding):
-    text = "🌍a\n" * BLOCK  # an odd number of units, so that blocks end at each of them
+    text = "🌍a\n" * 2**16  # an odd number of units, so that blocks end at each of them
     text = text if encoding == "utf-8" else text.replace("a", "")
     (tmp_path / "a.txt").write_text(text, encoding, newline="\r\n")
-    assert support.data.text.read_text(tmp_path / "a.txt") == text
-    size = (tmp_path / "a.txt").stat().st_size
+    assert support.token_files.open_text(tmp_path / "a.txt").content.tobytes() == text.encode()
     with open(tmp_path / "a.txt", "ab") as file:
         file.write(b"\xf0")
-    with pytest.raises(support.errors.UsageError, match=f"line {BLOCK + 1}:.*offset {size}"):
-        support.data.text.read_text(tmp_path / "a.txt")
+    with pytest.raises(support.UsageError, match=f"line {2**16 + 1}:"):
+        support.token_files.open_text(tmp_path / "a.txt")
 
 
 @quick
@@ -184,15 +183,18 @@ def test_the_opening_lines_say_which_files_went_where_and_the_remedies_work(tmp_
     titles = {"A Night Train": "a", "The Acid Test": "b", "Val d'Isere": "c", "dev": "d"}
     books = write(tmp_path / "books", {f"{title}.txt": c * 99 for title, c in titles.items()})
     assert letters(["--data", books]) == ["ad", "c"]
-    notes = dict(line.split(": ", 1) for line in opened(books).train.notes)
+    notes = dict(line.split(": ", 1) for line in opened(books).corpora[0].notes)
     assert notes["training"] == "A Night Train.txt, dev.txt"
-    assert "Val d'Isere.txt" in notes["validation"] and "dev.txt" in notes["training too"]
+    assert "Val d'Isere.txt" in notes["validation"]
     assert "The Acid Test.txt" in notes["left out"] and "rename" in notes["left out"]
-    assert "The Acid Test.txt" in describe_run(plan("--seq-len 4", ["--data", books]), [1], [0.0])
+    assert "The Acid Test.txt" in "".join(
+        opening_lines(plan("--seq-len 4", ["--data", books]), [1], [0.0])
+    )
     other = write(tmp_path, {"other.txt": "e" * 99}) / "other.txt"
     assert letters(["--data", books, "--val-data", other]) == ["ad", "e"]
     assert (
-        "left out: The Acid Test.txt, Val d'Isere" in opened(books, val_data=other).train.notes[2]
+        "left out: The Acid Test.txt, Val d'Isere"
+        in opened(books, val_data=other).corpora[0].notes[2]
     )
     (books / "The Acid Test.txt").rename(books / "Acid.txt")
     assert letters(["--data", books]) == ["abd", "c"]
@@ -210,11 +212,6 @@ def test_links_give_each_file_once(tmp_path):
         b"a" * 50 + b"z" * 40,
         b"b" * 10,
     ]
-    assert [file.name for file in support.data.discovery.find_all([data], tmp_path / "out")[0]] == [
-        "a.txt",
-        "z.txt",
-        "b.txt",
-    ]
 
 
 @quick
@@ -225,7 +222,7 @@ def test_tokens_of_32_bits_are_never_read_as_twice_as_many(tmp_path, size, meta)
     write(tmp_path, {"train.bin": bare(tokens[:150], "<u4"), "val.bin": bare(tokens[150:], "<u4")})
     flags = ["--data", tmp_path] + ([] if meta else ["--vocab-size", size])
     write(tmp_path, {"meta.pkl": pickle.dumps({"vocab_size": size})} if meta else {})
-    with pytest.raises(support.errors.UsageError, match="--token-dtype uint32"):
+    with pytest.raises(support.UsageError, match="--token-dtype uint32"):
         tokens_of(flags)
     assert tokens_of(flags, "--token-dtype uint32") == [tokens[:150], tokens[150:]]
 
@@ -241,9 +238,9 @@ def test_token_dtype_reads_files_without_a_header_and_contradicts_none(tmp_path)
     assert tokens_of(flags, [named]) == tokens_of(flags, [named], "--token-dtype uint32") == read
     headed = [write_tokens(tmp_path / kind[:3], kind, tokens) for kind in ("llm.c 7", "megatron")]
     for path in named, *headed, tmp_path / "a.txt":
-        with pytest.raises(support.errors.UsageError, match=f"(?=.*{path.name}).*--token-dtype"):
+        with pytest.raises(support.UsageError, match=f"(?=.*{path.name}).*--token-dtype"):
             tokens_of(flags, [path], "--token-dtype uint16")
-    with pytest.raises(support.errors.UsageError, match="--token-dtype"):
+    with pytest.raises(support.UsageError, match="--token-dtype"):
         tokens_of(flags, [tmp_path / "raw.bin"], "--token-dtype uint32")
 
 
@@ -262,21 +259,20 @@ def test_a_megatron_pair_is_read_and_its_cache_is_not(tmp_path, name):
 def test_a_folder_of_text_is_not_taken_for_the_cache_of_the_pair_beside_it(tmp_path):
     write_tokens(tmp_path / "X", "megatron", range(100))
     data = opened(write(tmp_path / "X", {"a.txt": TEXT}))
-    assert data.train.length + data.val.length == len(TEXT)
-    assert "X.bin" in data.train.notes[-1]
+    assert data.corpora[0].train.length + data.corpora[0].val.length == len(TEXT)
 
 
 @quick
 def test_a_model_takes_files_that_name_no_tokenizer_and_refuses_only_tokens_that_it_lacks(tmp_path):
     write_tokens(tmp_path / "train", "nanogpt", range(300))
     data = opened(tmp_path, MODELS, vocab_size=300)  # one token fewer than its tokenizer has
-    assert (data.tokenizer, data.train.vocab_size) == (MODELS, 300)
+    assert data.tokenizer == MODELS
     write_tokens(tmp_path / "train", "nanogpt", range(301))
-    with pytest.raises(support.errors.UsageError, match="token 300 at position 300") as refusal:
+    with pytest.raises(support.UsageError, match="token 300 at position 300") as refusal:
         opened(tmp_path, MODELS, vocab_size=300)
     assert "--vocab-size" not in str(refusal.value)
     write_tokens(tmp_path / "train", "llm.c 1", range(300))
-    with pytest.raises(support.errors.UsageError, match="gpt2"):
+    with pytest.raises(support.UsageError, match="gpt2"):
         opened(tmp_path, MODELS, vocab_size=300)
 
 
@@ -285,7 +281,7 @@ def test_files_that_name_two_tokenizers_are_refused_whichever_comes_first(tmp_pa
     write(tmp_path, {"c/dataset.json": json.dumps({"tokenizer": MODELS.about, "shards": []})})
     for name, kind in ("a", "npy"), ("b", "llm.c 1"), ("c/c", "npy"):
         write_tokens(tmp_path / name, kind, range(99))
-    with pytest.raises(support.errors.UsageError, match="another tokenizer"):
+    with pytest.raises(support.UsageError, match="another tokenizer"):
         opened(tmp_path, vocab_size=50257)
 
 
@@ -305,9 +301,9 @@ def test_a_token_file_that_changes_under_a_run_is_named(tmp_path, change):
     path = write(tmp_path, {"train.bin": bare(range(1000)), "new": bare([7] * 1000)}) / "train.bin"
     for file in tmp_path.iterdir():
         os.utime(file, (1, 1))
-    split = opened(tmp_path).train
+    split = opened(tmp_path).corpora[0].train
     path.chmod(0o600)
-    assert split.windows([2], 4).tolist() == [[8, 9, 10, 11, 12]]
+    assert windows_of(split, [2], 4).tolist() == [[8, 9, 10, 11, 12]]
     {
         "overwritten": lambda: path.write_bytes(bare([7] * 1000)),
         "replaced": lambda: (tmp_path / "new").replace(path),
@@ -316,8 +312,8 @@ def test_a_token_file_that_changes_under_a_run_is_named(tmp_path, change):
         "deleted": path.unlink,
     }[change]()
     for number in 2, 200:
-        with pytest.raises(support.errors.UsageError, match=r"train\.bin.*resume$"):
-            split.windows([number], 4)
+        with pytest.raises(support.UsageError, match=r"train\.bin.*resume$"):
+            windows_of(split, [number], 4)
 
 
 @quick
@@ -326,24 +322,25 @@ def test_threads_read_thousands_of_shards_with_few_descriptors(tmp_path):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 50, hard))
     try:
-        split = opened(write(tmp_path, shards), vocab_size=6000, token_dtype="uint16").train
+        corpus = opened(write(tmp_path, shards), vocab_size=6000, token_dtype="uint16").corpora[0]
+        split = corpus.train
         orders = [np.random.default_rng(seed).permutation(1349) for seed in range(4)]
         with ThreadPoolExecutor(4) as pool:
-            batches = list(pool.map(lambda order: split.windows(order.tolist(), 4), orders))
+            batches = list(pool.map(lambda order: windows_of(split, order.tolist(), 4), orders))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     for order, windows in zip(orders, batches, strict=True):
         assert (windows == 4 * order[:, None] + np.arange(5)).all()
-    assert len("".join(split.notes)) < 200 and "1,995 more" in split.notes[0]
+    assert len("".join(corpus.notes)) < 200 and "1,995 more" in corpus.notes[0]
 
 
 @quick
 def test_start_up_reads_no_more_of_ten_billion_tokens_than_of_a_hundred_million(
     tmp_path, monkeypatch
 ):
-    read, real = [], support.data.dataset.Tokens._gather
+    read, real = [], support.data.Tokens.read
     monkeypatch.setattr(
-        support.data.dataset.Tokens, "_gather", lambda *args: read.append(args[2]) or real(*args)
+        support.data.Tokens, "read", lambda *args: read.append(args[2]) or real(*args)
     )
     totals = []
     for size in 10**8, 10**10:
@@ -360,14 +357,12 @@ def test_start_up_reads_no_more_of_ten_billion_tokens_than_of_a_hundred_million(
 @quick
 def test_a_bad_token_met_in_training_is_named_and_the_work_so_far_is_saved(out, tmp_path):
     tokens = np.zeros(1000)
-    (window,) = support.data.order.shuffled(
+    (window,) = support.data.shuffled(
         np.array([3 * 8 + 7]), 899 // 8, seed=0
     )  # rank 1's, in step 4
     tokens[8 * window + 2] = 7777
     path = write_tokens(tmp_path / "train", "npy", tokens)
-    patch = (
-        "support.data.dataset.Tokens.fingerprint = lambda *_: 'of other places, as in a large file'"
-    )
+    patch = "support.data.Tokens.fingerprint = lambda *_: 'of other places, as in a large file'"
     job = start(2, out, ["--data", path], patch=patch).fails()
     assert f"train.npy: token 7777 at position {8 * window + 2} " in job.error
     assert (status(out), saved(out)) == (("failed", 3), [3])

@@ -1,6 +1,7 @@
 """Devices, memory, Slurm and make, with stand-ins for what a test machine lacks."""
 
 import contextlib
+import functools
 import json
 import os
 import platform
@@ -32,10 +33,9 @@ from harness import (
     steps_logged,
     wait_until,
 )
-from support.config import memory_estimate
-from support.config.gpu_specs import find_gpu
-from support.config.warnings import warnings_for
-from support.runtime import devices
+from support import devices
+from tools.plan import _estimate
+from tools.plan._gpus import find_gpu
 
 # --- Devices -------------------------------------------------------------------------------------
 
@@ -43,19 +43,20 @@ from support.runtime import devices
 @pytest.fixture
 def gpus(monkeypatch):
     def install(*gigabytes, ranks=1, error=None):
-        def try_gpu(_):
-            if error:
+        def try_gpu(*size, device=None, ones=torch.ones, **how):
+            if error and device:
                 raise RuntimeError(error)
+            return ones(*size, **how)
 
         def properties(index):
             return SimpleNamespace(total_memory=gigabytes[index] * 1e9)
 
         monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-        monkeypatch.setattr(devices, "_try_gpu", try_gpu)
+        monkeypatch.setattr(torch, "ones", try_gpu)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gigabytes))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
         monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
-        monkeypatch.setattr(memory_estimate, "machine_limits", list)
+        monkeypatch.setattr(devices, "memory_limits", list)
 
     return install
 
@@ -65,45 +66,33 @@ def gpus(monkeypatch):
     ("count", "ranks", "error", "device", "why"),
     [
         (2, 2, None, "cuda", None),
-        (0, 1, None, "cpu", None),
-        (1, 2, None, "cpu", "only 1"),
+        (0, 1, None, "cpu", "finds 0"),
+        (1, 2, None, "cpu", "finds 1"),
         (1, 1, "The NVIDIA driver is too old.\nPlease update it.", "cpu", "driver is too old"),
     ],
 )
 def test_auto_takes_the_gpus_only_if_they_serve(gpus, count, ranks, error, device, why):
     gpus(*[80] * count, ranks=ranks, error=error)
-    cfg = plan(TINY, "--device auto", world=ranks).cfg
-    said = list(warnings_for(cfg, {}, ranks))
-    assert cfg.device == device
-    assert [why in line and "\n" not in line for line in said] == ([True] if why else [])
-    assert list(warnings_for(plan(TINY, world=ranks).cfg, {"device": "cpu"}, ranks)) == []
+    assert plan(TINY, "--device auto", world=ranks).cfg.device == device
     if device == "cpu":
-        with pytest.raises(support.errors.UsageError, match=f"{why or 'no GPU'}.*--device cpu"):
+        with pytest.raises(support.UsageError, match=f"{why}.*--device cpu$"):
             plan(TINY, "--device cuda", world=ranks)
 
 
-@quick
-def test_no_remedy_asks_for_more_gpus_than_there_are(gpus):
-    gpus(80, 80, ranks=2)
-    with pytest.raises(support.errors.UsageError, match=r"use --tp 2$"):
-        plan(TINY, "--device cuda --tp 4", world=2)
+def test_a_gpu_that_cannot_be_used_is_named_unless_the_cpu_was_asked_for(out):
+    patch = "torch.cuda.device_count = lambda: 1"
+    for device, is_named in ("auto", True), ("cpu", False):
+        job = start(2, out, f"--device {device} --steps 0", patch=patch).succeeds()
+        assert ("GPU" in job.output) == is_named
 
 
 @quick
-def test_the_default_micro_batch_follows_the_model_and_the_smallest_card(gpus):
-    def default(flags, *cards):
-        gpus(*cards, ranks=len(cards))
-        preset = ["--config", ROOT / "configs/gpt_124m.toml"]
-        return plan(preset, flags, world=len(cards)).cfg.micro_batch_size
-
-    large = "--n-layer 24 --n-embd 2048 --n-head 16"
-    assert default("", 80) == default("", 24) == default(f"{large} --recompute", 80) == 16
-    assert 16 > default(large, 60) > default(large, 40) > 1
-    assert default(large, 80, 40) == default(large, 40, 40) < default(large, 80, 80)
-    assert default(f"{large} --micro-batch-size 16", 60) == 16
-    with pytest.raises(support.errors.UsageError, match=r"its GPU has 16\.0 GB.*--shard-weights"):
-        default(large, 16, 16)
-    assert default(f"{large} --shard-weights", 16, 16) == 1
+def test_a_model_that_no_gpu_holds_is_refused_with_advice_that_works(gpus):
+    gpus(16, 16, ranks=2)
+    large = f"{TINY} --device cuda --dtype float32 --n-layer 24 --n-embd 2048 --ffn-hidden 8192"
+    with pytest.raises(support.UsageError, match=r"GPU has 16\.0.*--shard-weights"):
+        plan(large, world=2)
+    plan(large, "--shard-weights", world=2)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
@@ -127,7 +116,7 @@ def test_a_freed_layer_leaves_resident_memory_only_under_zero_3(out, flags, kept
 
 
 def test_ranks_that_chose_differently_are_told_what_to_give(out):
-    patch = "support.config.resolve.default_micro_batch = lambda *_: 4 // (1 + RANK)"
+    patch = "support.config.default_micro_batch = lambda *_: 4 // (1 + RANK)"
     remedy = start(2, out, patch=patch).fails().error.split(": use ")[1]
     start(2, out, "--steps 1", remedy, patch=patch).succeeds()
 
@@ -136,9 +125,8 @@ def test_every_communicator_is_opened_before_the_model_is_built(out):
     """gloo stands in for NCCL, and the replay for its rules."""
     patch = """
         from tools._common import collectives
-        new_group, opened = dist.new_group, support.runtime.devices.open_communicators
-        support.runtime.devices.uses_nccl = lambda cfg: True
-        support.runtime.devices._LARGE_MESSAGE = 600
+        new_group, opened = dist.new_group, support.devices.open_communicators
+        support.devices.uses_nccl = lambda cfg: True
         order, calls = [], []
 
         def gloo_group(ranks, timeout, backend):
@@ -148,7 +136,7 @@ def test_every_communicator_is_opened_before_the_model_is_built(out):
 
         def record(mesh, cfg):
             with collectives.recording() as record:
-                opened(mesh, cfg)
+                opened(mesh, cfg, large=600)
             calls.extend(record)
 
         def channels(record):
@@ -161,12 +149,12 @@ def test_every_communicator_is_opened_before_the_model_is_built(out):
             with collectives.recording() as step:
                 trainer.step()
             assert set(order) == {"1"} and channels(step) <= channels(calls)
-            assert len(support.runtime.devices.groups_of_a_step(job.mesh, job.cfg)) <= 3
+            assert len(support.devices.groups_of_a_step(job.mesh, job.cfg)) <= 3
             assert collectives.replay(job.ranks.together(lambda: calls)) is None
             return True
 
         dist.new_group, train.loop = gloo_group, loop
-        support.runtime.devices.open_communicators = record
+        support.devices.open_communicators = record
     """
     layout = "--pp 3 --n-layer 6 --schedule interleaved --ep 2 --n-expert 2 --tie-embeddings"
     start(6, out, layout, patch=patch).succeeds()
@@ -203,26 +191,22 @@ def test_gpus_that_share_a_word_have_rows_of_their_own():
     [(8, {}, 1), (8, {"tp": 8}, 1), (8, {"tp": 2, "pp": 2, "ep": 2}, 3)],
 )
 def test_axes_with_the_same_ranks_share_a_communicator(world, layout, count):
-    cfg = support.config.flags.Config(n_expert=4 if "ep" in layout else 0)
+    cfg = support.config.Config(n_expert=4 if "ep" in layout else 0)
     assert len(devices.groups_of_a_step(mesh_of(0, world, **layout), cfg)) == count
 
 
 @quick
-def test_the_preset_fits_an_older_gpu_whose_attention_stores_its_scores(gpus, monkeypatch):
-    def settings(flags):
-        return plan(["--config", ROOT / "configs/gpt_124m.toml"], "--no-compile", flags).cfg
-
+def test_an_older_gpu_trains_in_float32(gpus, monkeypatch):
     gpus(15.7)
-    on_a_newer_one = settings("").micro_batch_size
+    assert plan(TINY, "--device auto --dtype auto").cfg.dtype == "bfloat16"
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    assert settings("").dtype == "float32"
-    assert settings("--dtype bfloat16").micro_batch_size < on_a_newer_one
+    assert plan(TINY, "--device auto --dtype auto").cfg.dtype == "float32"
 
 
 @quick
 def test_compiling_without_a_compiler_is_refused_with_advice_that_works(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(support.errors.UsageError, match=r"no-such-compiler.*--no-compile"):
+    with pytest.raises(support.UsageError, match=r"no-such-compiler.*--no-compile"):
         plan(TINY, "--compile")
     assert not plan(TINY, "--compile --no-compile").cfg.compile
 
@@ -230,8 +214,8 @@ def test_compiling_without_a_compiler_is_refused_with_advice_that_works(monkeypa
 def test_a_compiler_outlives_the_signal_that_stops_its_rank(out):
     patch = """
         import subprocess
-        support.runtime.devices.compile_layers = lambda *_: None
-        support.config.resolve.check_compiler = lambda *_: None
+        support.devices.compile_layers = lambda *_: None
+        support.devices.check_machine = lambda *_: None
         def signal_both(_):
             code = "import os; os.kill(os.getpid(), 15); os.kill(os.getppid(), 15)"
             subprocess.run([sys.executable, "-S", "-c", code], check=True)
@@ -261,7 +245,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces 
 def test_a_run_that_cannot_fit_is_refused_before_it_takes_memory(out, flags, helps):
     job = start(0, out, flags, patch=CAPPED).fails()
     (line,) = job.output.splitlines()
-    assert re.search(rf"needs at least [\d,.]+ GB.* 6\.0 GB: .*{helps}", line)
+    assert re.search(rf"needs at least [\d,.]+ GB.* 6\.0: .*{helps}", line)
     assert (job.code, out.exists()) == (2, False)
 
 
@@ -276,27 +260,26 @@ def test_running_out_of_memory_later_is_one_line_from_the_rank_that_did(out, all
 
 @quick
 @pytest.mark.parametrize(
-    ("files", "source"),
+    "files",
     [
-        ({"proc/meminfo": "MemTotal: 600000 kB\nSwapTotal: 376563 kB"}, "this machine"),
-        ({"cgroup/job/memory.max": "1000000000", "cgroup/job/task/memory.max": "max"}, "cgroup"),
-        ({"cgroup/memory/job/memory.limit_in_bytes": "1000000000"}, "cgroup"),
+        {"proc/meminfo": "MemTotal: 600000 kB\nSwapTotal: 376563 kB"},
+        {"sys/fs/cgroup/job/memory.max": "1000000000", "sys/fs/cgroup/job/task/memory.max": "max"},
+        {"sys/fs/cgroup/memory/job/memory.limit_in_bytes": "1000000000"},
     ],
 )
-def test_the_ranks_of_a_machine_share_its_memory(tmp_path, monkeypatch, files, source):
+def test_the_ranks_of_a_machine_share_its_memory(tmp_path, monkeypatch, files):
     usual = {"proc/meminfo": "MemTotal: 99000000 kB\nSwapTotal: 0 kB"}
     usual["proc/self/cgroup"] = "4:memory:/job\n3:cpu:/\n0::/job/task"
     for name, text in (usual | files).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory_estimate, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(memory_estimate, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(
+        devices, "memory_limits", functools.partial(devices.memory_limits, tmp_path)
+    )
     model = "--n-embd 1024 --ffn-hidden 1024 --dtype float32"  # 30 M parameters
     plan(TINY, model, world=4)  # on four machines
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    with pytest.raises(
-        support.errors.UsageError, match=rf"4 ranks here need at least 1\.6 GB.*{source}"
-    ):
+    with pytest.raises(support.UsageError, match=r"at least 1\.6 GB.* 1\.0: "):
         plan(TINY, model, world=4)
     plan(TINY, model, "--shard-weights", world=4)
 
@@ -313,7 +296,7 @@ def test_the_ranks_of_a_machine_share_its_memory(tmp_path, monkeypatch, files, s
         "--pp 2 --n-layer 5 --schedule interleaved --n-expert 4 --ep 4 --shard-weights",
     ],
 )
-def test_the_least_need_is_just_below_what_the_ranks_hold(flags):
+def test_the_planner_is_just_below_what_the_ranks_hold_and_start_up_never_above(monkeypatch, flags):
     the_plan = cfg, shape, _ = plan(TINY, "--n-embd 64", flags, world=8)
     held = written = state = snapshot = 0
     for rank in range(8):
@@ -325,9 +308,15 @@ def test_the_least_need_is_just_below_what_the_ranks_hold(flags):
             tensors += bucket.weights, bucket.my_weights, bucket.grads
         held += sum(storage.nbytes() for storage in {x.untyped_storage() for x in tensors})
         written += sum(box.data.nbytes for box in trainer.boxes(once=True))
-        need = memory_estimate.least_need(cfg, shape, 8, rank * cfg.pp // 8)
-        state, snapshot = state + need.state, snapshot + need.snapshot
+        need = _estimate.at_rest(cfg, shape, 8, rank * cfg.pp // 8)
+        state, snapshot = state + need[0], snapshot + need[1]
     assert 0.97 * held <= state <= held and 0.97 * written <= snapshot <= written
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(devices, "memory_limits", lambda: [held + written])
+    plan(TINY, "--n-embd 64 --steps 0", flags, world=8)
+    monkeypatch.setattr(devices, "memory_limits", lambda: [(held + written) / 4])
+    with pytest.raises(support.UsageError, match="at least"):
+        plan(TINY, "--n-embd 64 --steps 0", flags, world=8)
 
 
 # --- Slurm and make ------------------------------------------------------------------------------

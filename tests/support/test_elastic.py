@@ -20,7 +20,7 @@ from harness import (
     torchrun,
     wait_until,
 )
-from support.runtime import elastic
+from support.job import should_restart
 
 TERM, INT, USR1, ORPHAN = "SIGTERM", "SIGINT", "SIGUSR1", "the launcher died"
 
@@ -42,14 +42,14 @@ TERM, INT, USR1, ORPHAN = "SIGTERM", "SIGINT", "SIGUSR1", "the launcher died"
 def test_only_the_loss_of_some_nodes_asks_for_a_restart(monkeypatch, reasons, restart):
     for allowed in 3, 0:
         monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", str(allowed))
-        assert elastic.should_restart(reasons, [*"aabb"]) == (restart and allowed > 0)
+        assert should_restart(reasons, [*"aabb"]) == (restart and allowed > 0)
 
 
 def test_a_restart_takes_the_lock_from_a_frozen_launch_which_then_writes_nothing(out):
     def launched_by(name):
         return f"""
         os.environ["TORCHELASTIC_MAX_RESTARTS"] = "3"
-        support.runtime.elastic.this_launcher = lambda: {name!r}
+        support.run_folder.this_launcher = lambda: {name!r}
         """
 
     freeze = 'before(train.Trainer, "step", send(signal.SIGSTOP), call=3)'

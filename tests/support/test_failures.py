@@ -42,8 +42,8 @@ def assert_stopped_and_resumable(ranks, out, flags, step=None):
 def test_signals_to_one_rank_make_all_finish_the_step_and_save(out, name):
     patch = f"""
         def again_and_again(*_):
-            before(parallel.Pipeline, "_wait_for_send", send(signal.SIG{name}))
-            before(checkpoint, "_write_rank_file", send(signal.SIG{name}))
+            before(dist, "irecv", send(signal.SIG{name}))
+            before(os, "fsync", send(signal.SIG{name}))
         if RANK == 1:
             before(train.Trainer, "step", again_and_again, call=3)
     """
@@ -54,10 +54,10 @@ def test_signals_to_one_rank_make_all_finish_the_step_and_save(out, name):
 @pytest.mark.parametrize(
     ("moment", "step"),
     [
-        ('support.runtime.job, "resolve", stop', 0),
+        ('support.run_record, "resolve", stop', 0),
         ('train.Trainer, "evaluate", stop, 1', 2),
         ('train.Trainer, "evaluate", stop, 3', 6),  # the last: it is caught up without a step
-        ('checkpoint, "_write_rank_file", stop', None),
+        ('os, "fsync", stop', None),
     ],
 )
 def test_a_signal_during_start_up_an_evaluation_or_a_save_is_safe(out, moment, step):
@@ -127,8 +127,8 @@ def test_a_hang_is_reported_where_collectives_never_time_out_in_python(out):
     patch = """
         import datetime
         new_group = dist.new_group
-        dist.new_group = lambda ranks, *_: new_group(ranks, datetime.timedelta(hours=1), "gloo")
-        support.runtime.devices.uses_nccl = lambda cfg: True
+        dist.new_group = lambda r, *_, **__: new_group(r, datetime.timedelta(hours=1), "gloo")
+        support.devices.uses_nccl = lambda cfg: True
         def hang_for_ever(*_):
             threading.Event().wait()
         if RANK == 1:
@@ -244,20 +244,18 @@ def test_weights_that_are_not_finite_are_never_saved(out):
 
 def test_bad_data_that_one_rank_meets_stops_all_of_them_with_a_save(out):
     patch = """
-        windows = support.data.dataset.Tokens.windows
-        def spoiled(tokens, numbers, seq_len):
-            if numbers == bad:
-                raise support.errors.UsageError("shard_7.npy has changed")
-            return windows(tokens, numbers, seq_len)
+        def spoil(tokens, start, count):
+            if start in bad and count == 9:
+                raise support.UsageError("shard_7.npy has changed")
         def choose(trainer, cfg, shape, data, mesh):
             import numpy
-            n = data.train.n_windows(8)
+            n = data.corpora[0].train.n_windows(8)
             samples = numpy.arange(28, 32)  # of step 4, on dp rank 1
-            bad.extend(support.data.order.shuffled(samples, n, 0).tolist())
+            bad.extend(8 * support.data.shuffled(samples, n, 0)[-1:])
         bad = []
         if RANK == 3:
             before(train.Trainer, "__init__", choose)
-        support.data.dataset.Tokens.windows = spoiled
+        before(support.data.Tokens, "read", spoil)
     """
     job = start(4, out, MOE, "--pp 2 --ep 2", patch=patch).fails()
     assert set(job.codes.values()) == {2} and "shard_7.npy" in job.error

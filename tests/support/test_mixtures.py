@@ -27,11 +27,12 @@ from harness import (
     plan,
     quick,
     run,
+    starts_of,
+    windows_of,
     words,
     write_tokens,
 )
-from support.data.loader import Loader
-from support.data.order import Dealer, Order
+from support.data import Dealer, Loader, Order
 from tools import hf
 from tools._common import tensor_counter
 
@@ -65,7 +66,7 @@ def test_any_thousand_sequences_hold_each_source_within_a_few_of_its_share(n_sou
     for source, weight in enumerate(weights):
         running = np.cumsum(dealt[:, 0] == source)
         assert abs(running[1000:] - running[:-1000] - 1000 * weight / sum(weights)).max() < 3
-        counts = range(dealer.count(source, first), dealer.count(source, first + 3000))
+        counts = range(*(dealer.deal(n, source)[1] for n in (first, first + 3000)))
         assert dealt[dealt[:, 0] == source, 1].tolist() == list(counts) and (weight or not counts)
 
 
@@ -102,8 +103,10 @@ def test_a_batch_has_the_windows_of_its_sources_and_none_repeats_within_an_epoch
         .training(np.arange(2 * n))
         .windows.tolist()
     )
-    assert sorted(windows[::2]) == sorted(code.train.windows(range(n), 8).tolist())
-    assert windows[1] in textbooks.train.windows(range(textbooks.train.n_windows(8)), 8).tolist()
+    assert sorted(windows[::2]) == sorted(windows_of(code.train, range(n), 8).tolist())
+    assert (
+        windows[1] in windows_of(textbooks.train, range(textbooks.train.n_windows(8)), 8).tolist()
+    )
 
 
 @quick
@@ -129,16 +132,16 @@ def test_bad_input_is_refused_by_its_cause(tmp_path, monkeypatch, flags, named):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a").write_text(TEXT)
     write_tokens(tmp_path / "gpt2", "llm.c 1", range(999))
-    with pytest.raises(support.errors.UsageError, match=named):
+    with pytest.raises(support.UsageError, match=named):
         plan(flags)
 
 
 @quick
 def test_start_up_reads_little_of_each_source_of_a_mixture(tmp_path, monkeypatch):
     path, sizes = write_tokens(tmp_path / "a", "llm.c 1", np.zeros(10**6, int)), []
-    gather = support.data.dataset.Tokens._gather
+    gather = support.data.Tokens.read
     monkeypatch.setattr(
-        support.data.dataset.Tokens, "_gather", lambda *args: sizes.append(args[2]) or gather(*args)
+        support.data.Tokens, "read", lambda *args: sizes.append(args[2]) or gather(*args)
     )
     plan(f"--mix {path}=1")
     assert sum(sizes) == 2 * 2**14
@@ -165,9 +168,8 @@ def test_a_source_that_stays_or_returns_goes_on_where_it_stood(sources, tmp_path
 
     branch = plan(WITHOUT_DATA, "--n-layer 2", alone, ["--branch-from", third])
     trainer = train.Trainer(*branch, parallel.Mesh())
-    support.runtime.manifests.initialize(
-        trainer, (checkpoint.latest(third), checkpoint.read_manifest(checkpoint.latest(third)))
-    )
+    path = checkpoint.latest(third)
+    support.run_record.start_from(trainer, path, checkpoint.read_manifest(path))
     assert windows(trainer.loader.order, range(40, 50)) == read[-10:]
 
     before, longer = order_after(trunk, alone), order_after(trunk, alone, "--seq-len 16")
@@ -235,7 +237,7 @@ def test_init_from_may_change_the_rotary_base_and_the_export_has_it(out, tmp_pat
 
 def test_epochs_are_rounded_up_to_steps_and_count_what_earlier_launches_read(out, tmp_path):
     flags = TINY.replace("--steps 6", "")
-    n = plan(TINY).data.train.n_windows(8)
+    n = plan(TINY).data.corpora[0].train.n_windows(8)
     assert plan(flags, "--epochs 2.5").cfg.steps == -(-5 * n // 16)
     (tmp_path / "run.toml").write_text("steps = 3")
     assert plan(flags, ["--config", tmp_path / "run.toml"], "--epochs 8").cfg.steps == n
@@ -277,6 +279,6 @@ def test_text_is_cut_after_its_end_of_text_token_in_every_layout(tmp_path):
         ["--data", write_tokens(tmp_path / "a", "llm.c 1", tokens)],
         "--vocab-size 50257 --n-layer 2",
     )
-    assert plan(flags).data.train.document_starts([0, 1], 8) == [[], []]
-    assert plan(flags, "--mask-documents").data.train.document_starts([0, 1], 8) == [[3], [5]]
+    assert starts_of(plan(flags).data.corpora[0].train, [0, 1], 8) == [[], []]
+    assert starts_of(plan(flags, "--mask-documents").data.corpora[0].train, [0, 1], 8) == [[3], [5]]
     Share(2, words(flags, "--mask-documents --cp 2 --n-embd 8"), entry="tools.verify").succeeds()

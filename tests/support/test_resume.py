@@ -75,7 +75,7 @@ def test_counters_past_32_bits_survive_a_broadcast_a_save_and_a_resume(out, tmp_
     patch = """
         def jump(_, trainer):  # only in a new run: a resumed one must get them from rank 0
             trainer.state.__init__(2**32 + 1, 2**40, 2**33, 2**62)
-        before(support.runtime.job.Job, "begin", jump)
+        before(support.job.Job, "begin", jump)
     """
     steps = f"--steps {2**32 + 5} --eval-every 0"
     run(2, out, steps, f"--stop-after {2**32 + 3}", patch=patch)
@@ -134,7 +134,7 @@ def test_init_from_takes_the_shape_and_weights_and_starts_at_step_0(out, tmp_pat
     assert metrics(out)[0] == pytest.approx(
         {"step": 0, "val_loss": metrics(source)[-1]["val_loss"]}
     )
-    with pytest.raises(support.errors.UsageError, match="--n-layer 4, not 3"):
+    with pytest.raises(support.UsageError, match="--n-layer 4, not 3"):
         plan(TINY, flags, "--n-layer 3", world=2)
     shutil.rmtree(source)  # the same command still resumes
     assert [line["step"] for line in metrics(run(2, out, flags))] == list(range(7))

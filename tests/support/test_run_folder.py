@@ -52,8 +52,8 @@ def test_a_resume_names_each_changed_setting_with_both_values(out):
 def test_what_an_earlier_launch_kept_goes_only_if_keep_last_is_given(out):
     flags = "--steps 20 --save-every 1"
     run(0, out, flags, "--keep-last 0 --stop-after 4")
-    assert saved(run(0, out, flags, "--stop-after 9")) == [1, 2, 3, 4, 7, 8, 9]
-    assert saved(run(0, out, flags, "--stop-after 11")) == [1, 2, 3, 4, 9, 10, 11]
+    assert saved(run(0, out, flags, "--stop-after 9")) == [*range(1, 10)]
+    assert saved(run(0, out, flags, "--stop-after 11")) == [*range(1, 12)]
     assert saved(run(0, out, flags, "--stop-after 12 --keep-last 2")) == [11, 12]
 
 
@@ -169,9 +169,9 @@ def test_a_refused_resume_is_noted_beside_the_runs_own_status(out, flags):
 
 @quick
 def test_data_that_is_given_twice_gets_a_warning():
-    (warning,) = support.config.warnings.repeated_paths(words("--data a --lr 1 --data=b"))
-    assert "only b" in warning
-    assert not list(support.config.warnings.repeated_paths(words("--data a --data a --val_data b")))
+    cfg = plan(TINY).cfg
+    (warning,) = support.config.doubts(cfg, words("--data a --lr 1 --data=b"))
+    assert "--data" in warning and not [*support.config.doubts(cfg, words("--data a --val_data b"))]
 
 
 # --- Housekeeping never fails a run --------------------------------------------------------------
@@ -186,7 +186,7 @@ def test_a_marker_is_no_part_of_a_checkpoint_even_where_a_release_listed_it(out)
     manifest["files"]["keep.milestone"] = {"bytes": 0, "crc32": 0}
     path.write_text(json.dumps(manifest | {"crc32": checkpoint._checksum_of_manifest(manifest)}))
     path.with_name("keep.milestone").unlink()
-    assert_same_run(run(0, out, "--keep-last 1"), calm(0))
+    assert_same_run(run(0, out, "--keep-last 1 --keep-every 0"), calm(0))
     assert saved(out) == [6]
 
 
@@ -217,7 +217,7 @@ def test_a_milestone_that_a_full_disk_loses_is_named(out, step):
         def full(path, *_):
             if "step_0000000{step}" in str(path):
                 raise OSError(errno.ENOSPC, "No space left on device")
-        before(checkpoint, "_write_file", full)
+        before(builtins, "open", full)
     """
     job = start(0, out, f"--keep-every {step}", patch=patch).succeeds()
     assert f"milestone of step {step}" in job.output and step not in saved(out)
@@ -253,9 +253,7 @@ def test_a_resume_takes_back_later_steps_and_keeps_every_other_line(tmp_path, be
         return "".join(line(part) if isinstance(part, int) else part for part in parts)
 
     (tmp_path / "metrics.jsonl").write_text(text(before))
-    support.runtime.log_files.History(tmp_path, 3, support.config.flags.Config()).add(
-        {"step": 4, "loss": 1.0}
-    )
+    support.logs.History(tmp_path, 3, support.config.Config()).add({"step": 4, "loss": 1.0})
     assert (tmp_path / "metrics.jsonl").read_text() == text([*after, 4])
 
 
@@ -264,8 +262,7 @@ def test_a_resume_parses_only_the_end_of_the_history(tmp_path, monkeypatch):
     (tmp_path / "metrics.jsonl").write_text("".join(map(line, range(1, 10_001))))
     parsed, real = [], json.loads
     monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or real(text))
-    assert support.runtime.log_files.last_line(tmp_path, 9_995)["step"] == 9_995
-    support.runtime.log_files.History(tmp_path, 9_995, support.config.flags.Config())
+    support.logs.History(tmp_path, 9_995, support.config.Config())
     assert len(parsed) < 20 and steps_logged(tmp_path) == 9_995
 
 
@@ -285,7 +282,7 @@ def test_a_failure_on_a_full_disk_still_reaches_the_status(out):
         full = OSError(errno.ENOSPC, "No space left on device")
         def fill(*_):
             before(pathlib.Path, "write_text", fail(full))
-            before(checkpoint, "_write_file", fail(full))
+            before(os, "fsync", fail(full))
         before(train.Trainer, "step", fill, call=2)
     """
     start(0, out, patch=patch).fails()
@@ -326,7 +323,8 @@ def test_a_run_whose_folder_is_deleted_stops_and_says_so(out, tmp_path):
 
 def save(out, step):
     """And keep only this one."""
-    prune = functools.partial(support.runtime.run_folder.prune, out, 1, pytest.fail)
+    folder = support.run_folder.RunFolder()
+    folder.path, prune = out, functools.partial(folder.prune, 1, 0)
     saver, box = checkpoint.Checkpointer(out, after_commit=prune), ("x", (9,), 0, torch.ones(9))
     saver.emergency_save(checkpoint.TrainState(step), [checkpoint.Box(*box)], {}, {})
 
@@ -382,7 +380,7 @@ def test_only_rank_0_receives_the_index_and_nobody_polls_a_healthy_run(out, tmp_
                 note("poll")
         before(pathlib.Path, "read_bytes", read)
         looks = threading.Semaphore(0)
-        before(support.runtime.watchdog.Watchdog, "_check_peers", lambda _: looks.release())
+        before(support.job.Watchdog, "_check_peers", lambda *_: looks.release())
         before(train.Trainer, "step", lambda *_: looks.acquire())
     """
     run(2, out, patch=patch)
@@ -394,7 +392,7 @@ def test_only_rank_0_receives_the_index_and_nobody_polls_a_healthy_run(out, tmp_
 
 def test_ctrl_c_is_answered_inside_a_long_step_and_a_later_one_quits(out):
     patch = """
-        support.runtime.watchdog._SECOND_CTRL_C = 0.0
+        support.job.Watchdog.SECOND_CTRL_C = 0.0
         def endless(*_):  # deaf to Python's handlers, as a long kernel is
             signal.signal(signal.SIGINT, lambda *_: None)
             print("<busy>", flush=True)
@@ -420,5 +418,5 @@ def test_closed_standard_streams_change_nothing(out):
 
 @quick
 def test_decay_steps_are_refused_where_they_would_be_ignored():
-    with pytest.raises(support.errors.UsageError, match="wsd"):
+    with pytest.raises(support.UsageError, match="wsd"):
         plan(TINY, "--decay-steps 2")

@@ -28,11 +28,14 @@ from harness import (
     prepare_here,
     quick,
     run,
+    scored_of,
     start,
+    starts_of,
+    windows_of,
     words,
 )
-from support.config.flags import Config
-from support.data.dataset import open_data
+from support.config import Config
+from support.data import open_data
 from tools import evaluate, hf
 from tools._common import tokenizing
 
@@ -97,7 +100,7 @@ def opened(path, seq_len, inherited=None, **flags):
 
 def everything(split, seq_len):
     numbers = range(split.n_windows(seq_len))
-    return split.windows(numbers, seq_len), split.scored(numbers, seq_len)
+    return windows_of(split, numbers, seq_len), scored_of(split, numbers, seq_len)
 
 
 def answers(tokenizer, window, scored):
@@ -133,7 +136,7 @@ def test_the_answers_and_their_ends_are_scored_and_nothing_else(
     tokenizer = chat_tokenizer(tmp_path / "bpe", family)
     tokens = tokenizer.apply_chat_template(messages, return_dict=False)
     data = opened(prepared(tmp_path, [messages] * 2, ["--seq-len", len(tokens)]), len(tokens))
-    for split in data.train, data.val:
+    for split in data.corpora[0].train, data.corpora[0].val:
         (window,), (scored,) = everything(split, len(tokens))
         assert window[:-1].tolist() == tokens and answers(tokenizer, window, scored) == expected
     assert expected[-1].endswith(tokenizer.decode(data.tokenizer.about["end_of_text"]))
@@ -161,7 +164,7 @@ def test_the_answers_and_their_ends_are_scored_and_nothing_else(
 )
 def test_a_record_that_cannot_be_marked_is_named_by_its_line(tmp_path, family, messages, cause):
     chat_tokenizer(tmp_path / "bpe", family)
-    with pytest.raises(support.errors.UsageError, match=cause):
+    with pytest.raises(support.UsageError, match=cause):
         prepared(tmp_path, [talk("a", "b"), messages])
     assert not (tmp_path / "tokens").exists()
 
@@ -185,16 +188,19 @@ def test_packing_keeps_each_conversation_in_one_window_and_counts_what_it_cuts(t
         return [[a.replace("</turn>", ".") for a in answers(tokenizer, *pair)] for pair in pairs]
 
     data = opened(folder, 16)
-    assert (found(data.train), found(data.val)) == (expected[:5], expected[5:])
-    assert found(*opened(folder / "train_00000.npy", 16)[:2]) == expected[:2]
+    assert (found(data.corpora[0].train), found(data.corpora[0].val)) == (
+        expected[:5],
+        expected[5:],
+    )
+    assert found(*opened(folder / "train_00000.npy", 16).corpora[0][2:4]) == expected[:2]
     for name in "ab":
         shutil.copytree(folder, tmp_path / "both" / name)
-    assert found(opened(tmp_path / "both", 16).train) == expected[:5] * 2
+    assert found(opened(tmp_path / "both", 16).corpora[0].train) == expected[:5] * 2
     for other in 8, 17, 32:
-        with pytest.raises(support.errors.UsageError, match=f"--seq-len 16, not {other}"):
+        with pytest.raises(support.UsageError, match=f"--seq-len 16, not {other}"):
             opened(folder, other)
     prepared(tmp_path, [talk(*pair) for pair in talks], out="both/c")
-    with pytest.raises(support.errors.UsageError, match="not packed as"):
+    with pytest.raises(support.UsageError, match="not packed as"):
         opened(tmp_path / "both", 16)
 
 
@@ -204,8 +210,14 @@ def test_without_a_length_conversations_lie_end_to_end_and_parquet_gives_the_sam
     conversations = [CALL, ECHO, talk("a", "b")] * 5
     data = opened(prepared(tmp_path, conversations), 1)
     tokens = [tokenizer.apply_chat_template(c, return_dict=False) for c in conversations]
-    assert data.train.read(0, data.train.length).tolist() == np.hstack(tokens[:-2]).tolist()
-    assert data.val.read(0, data.val.length).tolist() == tokens[-2] + tokens[-1]
+    assert (
+        data.corpora[0].train.read(0, data.corpora[0].train.length)["token"].tolist()
+        == np.hstack(tokens[:-2]).tolist()
+    )
+    assert (
+        data.corpora[0].val.read(0, data.corpora[0].val.length)["token"].tolist()
+        == tokens[-2] + tokens[-1]
+    )
     table = pyarrow.Table.from_pylist([{"messages": c, "text": "x"} for c in conversations])
     pyarrow.parquet.write_table(table, tmp_path / "chat.parquet")
     again = prepare_here(tmp_path, [tmp_path / "chat.parquet"], "--text-key messages", out="again")
@@ -217,11 +229,13 @@ def test_the_marks_are_part_of_the_fingerprint_and_cannot_pass_for_tokens(tmp_pa
     chat_tokenizer(tmp_path / "bpe", "short")
     first = opened(prepared(tmp_path, [talk("a", "b", "c", "d")] * 9), 4)
     second = opened(prepared(tmp_path, [WEIGHTS] * 9, out="other"), 4)
-    assert (everything(first.train, 4)[0] == everything(second.train, 4)[0]).all()
+    assert (
+        everything(first.corpora[0].train, 4)[0] == everything(second.corpora[0].train, 4)[0]
+    ).all()
     assert first.fingerprint["train"] != second.fingerprint["train"]
     assert np.load(tmp_path / "tokens/train_00000.npy").dtype.kind not in "iu"
     (tmp_path / "a.txt").write_text(TEXT)
-    with pytest.raises(support.errors.UsageError, match="--seq-len packs conversations"):
+    with pytest.raises(support.UsageError, match="--seq-len packs conversations"):
         prepare_here(tmp_path, [tmp_path / "a.txt"], "--seq-len 8", out="text")
 
 
@@ -254,22 +268,20 @@ def uneven(tmp_path_factory):
     ]
     data = prepared(folder, talks, "--val-tokens 200")
     shard = np.load(data / "train_00000.npy")
-    for number in support.data.order.shuffled(
-        np.arange(16, 24), (len(shard) - 1) // LENGTH, seed=0
-    ):
+    for number in support.data.shuffled(np.arange(16, 24), (len(shard) - 1) // LENGTH, seed=0):
         shard["scored"][number * LENGTH + 1 : (number + 1) * LENGTH + 1] = False
     np.save(data / "train_00000.npy", shard)
-    counts = batch(opened(data, LENGTH).train, range(48))[1].sum(1).reshape(6, 8)
+    counts = batch(opened(data, LENGTH).corpora[0].train, range(48))[1].sum(1).reshape(6, 8)
     assert not counts[2].any() and counts.max() == LENGTH and counts[0].min() == 0 < counts[0].max()
     return data
 
 
 def batch(split, samples):
-    order = support.data.order.shuffled(np.array(samples), split.n_windows(LENGTH), seed=0).tolist()
+    order = support.data.shuffled(np.array(samples), split.n_windows(LENGTH), seed=0).tolist()
     return (
-        split.windows(order, LENGTH),
-        split.scored(order, LENGTH),
-        split.document_starts(order, LENGTH),
+        windows_of(split, order, LENGTH),
+        scored_of(split, order, LENGTH),
+        starts_of(split, order, LENGTH),
     )
 
 
@@ -318,15 +330,15 @@ def test_the_losses_are_those_of_transformers_on_each_conversation_alone(uneven,
     optimizer = torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.95), weight_decay=0)
     data, lines = plan(flags).data, [line for line in metrics(out) if "loss" in line]
     for step, line in zip(range(5), lines, strict=True):
-        loss = their_loss(*batch(data.train, range(8 * step, 8 * step + 8)))
+        loss = their_loss(*batch(data.corpora[0].train, range(8 * step, 8 * step + 8)))
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         assert line["loss"] == pytest.approx(loss.item(), abs=1e-4)
         assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)  # float32, after Adam
         optimizer.step()
         optimizer.zero_grad()
-    starts = data.val.document_starts(range(data.val.n_windows(LENGTH)), LENGTH)
-    expected = their_loss(*everything(data.val, LENGTH), starts).item()
+    starts = starts_of(data.corpora[0].val, range(data.corpora[0].val.n_windows(LENGTH)), LENGTH)
+    expected = their_loss(*everything(data.corpora[0].val, LENGTH), starts).item()
     evaluate._evaluate(
         words([out, "--data", uneven / "val_00000.npy", "--json", tmp_path / "loss.json"])
     )
@@ -368,7 +380,7 @@ def test_a_conversation_begins_where_the_record_says_and_not_after_each_turn(tmp
     data = opened(
         prepared(tmp_path, [messages] * 6, ["--seq-len", 3 * n + 2]), 3 * n + 2, mask_documents=True
     )
-    assert data.train.document_starts([0], 3 * n + 2) == [[n, 2 * n]]
+    assert starts_of(data.corpora[0].train, [0], 3 * n + 2) == [[n, 2 * n]]
 
 
 def test_an_older_folder_trains_as_it_did_with_a_warning(out):
@@ -379,7 +391,7 @@ def test_an_older_folder_trains_as_it_did_with_a_warning(out):
     assert metrics(out) == [pytest.approx(line, rel=1e-9) for line in expected["metrics"]]
     assert checkpoint.read_manifest(checkpoint.latest(out))["data"] == expected["data"]
     assert "tools.prepare again" in job.output
-    with pytest.raises(support.errors.UsageError, match=r"tools\.prepare"):
+    with pytest.raises(support.UsageError, match=r"tools\.prepare"):
         plan(TINY, expected["flags"], ["--data", fixture / "chat"], "--mask-documents")
 
 

@@ -34,10 +34,12 @@ from harness import (
     prepare_here,
     quick,
     run,
+    scored_of,
     status,
     steps_logged,
     tool,
     wait_until,
+    windows_of,
     words,
     write_tokens,
 )
@@ -198,10 +200,13 @@ def test_training_in_any_layout_gives_the_losses_of_transformers_with_adamw(
     matrices = [param for param in theirs.parameters() if param.ndim > 1]
     vectors = [param for param in theirs.parameters() if param.ndim == 1]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
-    optimizer, tokens = torch.optim.AdamW(groups, 0.01, (0.9, 0.95)), plan(flags).data.train
+    optimizer, tokens = (
+        torch.optim.AdamW(groups, 0.01, (0.9, 0.95)),
+        plan(flags).data.corpora[0].train,
+    )
     for step, line in enumerate(metrics(out)[1:]):
-        order = support.data.order.shuffled(4 * step + np.arange(4), tokens.n_windows(16), seed=0)
-        windows = torch.from_numpy(tokens.windows(order.tolist(), 16))
+        order = support.data.shuffled(4 * step + np.arange(4), tokens.n_windows(16), seed=0)
+        windows = torch.from_numpy(windows_of(tokens, order.tolist(), 16))
         loss = theirs(windows, labels=windows).loss
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
@@ -264,7 +269,7 @@ def test_a_format_2_checkpoint_still_loads_and_resumes(out):
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, change, named):
     their_model(name).save_pretrained(tmp_path / "theirs")
     edit(tmp_path / "theirs/config.json", change)
-    with pytest.raises(support.errors.UsageError, match=named):
+    with pytest.raises(support.UsageError, match=named):
         hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
     assert os.listdir(tmp_path) == ["theirs"]
 
@@ -281,7 +286,7 @@ def test_weights_that_are_cut_short_quantized_or_not_finite_are_refused(tmp_path
         (safetensors.torch.save(tensors | {name: torch.full([32], math.nan)}), name),
     ]:
         file.write_bytes(content)
-        with pytest.raises(support.errors.UsageError, match=named):
+        with pytest.raises(support.UsageError, match=named):
             hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
         assert os.listdir(tmp_path) == ["theirs"]
 
@@ -306,7 +311,7 @@ def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_nothing(tmp_path):
     ],
 )
 def test_a_shape_that_no_family_has_is_refused_by_name(fields, named):
-    with pytest.raises(support.errors.UsageError, match=named):
+    with pytest.raises(support.UsageError, match=named):
         _families.write_config(model.ModelConfig(9, 2, 2, 2, 8, 8, **fields), 8, None)
 
 
@@ -316,7 +321,7 @@ def test_a_field_added_to_the_config_is_refused_where_it_changes_the_model(monke
     edited = dataclasses.make_dataclass("Edited", field, bases=(model.ModelConfig,), frozen=True)
     monkeypatch.setattr(_families, "ModelConfig", edited)
     assert _families.write_config(edited(9, 2, 2, 2, 8, 8), 8, None)["model_type"] == "llama"
-    with pytest.raises(support.errors.UsageError, match="soft_cap"):
+    with pytest.raises(support.UsageError, match="soft_cap"):
         _families.write_config(edited(9, 2, 2, 2, 8, 8, soft_cap=30.0), 8, None)
 
 
@@ -524,7 +529,7 @@ def test_a_tokenizer_goes_with_its_model_and_data_of_another_is_refused(tmp_path
     new_tokenizer(tmp_path / "other", 279)
     prepare(tmp_path, [tmp_path / "a.txt"], tokenizer="other").succeeds()
     for data in (tmp_path / "tokens").rename(tmp_path / "other-tokens"), tmp_path / "a.txt":
-        with pytest.raises(support.errors.UsageError, match="tokenizer"):
+        with pytest.raises(support.UsageError, match="tokenizer"):
             plan(["--init-from", tmp_path / "ours", "--data", data])
     prepare(tmp_path, [tmp_path / "a.txt"], tokenizer="ours").succeeds()
     flags = ["--init-from", tmp_path / "ours", "--data", tmp_path / "tokens", "--out-dir", out]
@@ -581,10 +586,10 @@ def test_smollm2_learns_a_chat_task_across_a_stop_and_two_layouts(tmp_path, out)
         ["--init-from", smol, "--data", tmp_path / "tokens", "--out-dir", out],
         "--seq-len 64 --global-batch-size 4 --steps 12 --warmup-steps 2 --lr 2e-4 --dtype float32",
     )
-    val = plan(flags).data.val
-    windows = torch.from_numpy(val.windows(range(4), 64))
+    val = plan(flags).data.corpora[0].val
+    windows = torch.from_numpy(windows_of(val, range(4), 64))
     labels = windows.clone()
-    labels[:, 1:][~val.scored(range(4), 64)] = -100
+    labels[:, 1:][~scored_of(val, range(4), 64)] = -100
     with torch.no_grad():
         expected = load(name, dtype=torch.float32)(windows, labels=labels).loss.item()
 

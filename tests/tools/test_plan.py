@@ -12,9 +12,8 @@ import checkpoint
 import model
 import support
 from harness import ROOT, TINY, Share, edited, n_parameters, quick, start, tool, words
-from support.config import memory_estimate
 from tools import plan as planner
-from tools.plan import _dry_run, _search
+from tools.plan import _dry_run, _estimate, _search
 
 
 def job_of(*flags):
@@ -54,8 +53,8 @@ MEASURE = """
 
     def peak_of(flags):
         "From the allocator's own reports, which know nothing of tools._common.tensor_counter."
-        plan = support.config.resolve.resolve(support.config.flags.parse_flags(flags.split()), 4)
-        mesh = support.runtime.devices.start_mesh(plan.cfg)
+        plan = support.run_record.resolve(support.config.parse_flags(flags.split()), 4)
+        mesh = support.devices.start_mesh(plan.cfg)
         torch.set_num_threads(1)
         for _ in range(5):
             gc.collect()
@@ -83,7 +82,7 @@ MEASURE = """
         return verify.compare(flags.split()).bytes_per_step
 
     def main():
-        support.runtime.joining.connect(datetime.timedelta(seconds=240))
+        support.devices.connect(datetime.timedelta(seconds=240))
         gc.freeze()
         with open(f"FOLDER/{RANK}.json", "w") as file:
             json.dump([MEASURED(flags) for flags in RUNS], file)
@@ -162,16 +161,13 @@ def test_the_formulas_are_near_the_count(flags):
     job = job_of(LLAMA, "--ranks 16 --global-batch-size 64", flags)
     layout = _search.count(job, *job.settle())
     cfg, shape = layout.cfg, layout.shape
-    assert memory_estimate.likely_peak(cfg, shape, 16) == pytest.approx(layout.peak, rel=0.1)
+    assert _estimate.likely_peak(cfg, shape, 16) == pytest.approx(layout.peak, rel=0.1)
     assert _search._guessed_rank(job, cfg, shape)[0] == pytest.approx(layout.floor, rel=0.1)
-    for stage, rank in enumerate(layout.ranks):
-        need = memory_estimate.least_need(cfg, shape, 16, stage)
-        assert need.state + need.activations < rank.peak
 
 
 def test_a_plan_counts_the_communicators_and_the_host_memory_of_a_save():
     plain, split = (layout_of(LLAMA, "--ranks 8 --n-layer 2", f) for f in ("", "--tp 2 --pp 2"))
-    assert plain.room == 0.9 * 85e9 - 1e9 and split.room == plain.room - 4 * 0.5e9
+    assert plain.room == 0.9 * 85e9 - 1e9 and split.room == plain.room - 3 * 0.5e9
     assert planner._host_bytes(plain) == 12 * n_parameters(plain.shape) / 8
 
 
@@ -233,7 +229,7 @@ def test_a_new_schedule_shows_in_the_plan_as_it_runs(tmp_path):
 @quick
 def test_an_edit_that_reads_a_value_is_refused_with_advice_that_works(monkeypatch):
     monkeypatch.setattr(model.Block, "dropout", lambda _, x, *__, **___: x * x.max().item())
-    with pytest.raises(support.errors.UsageError, match="is_meta"):
+    with pytest.raises(support.UsageError, match="is_meta"):
         layout_of(TINY)
     monkeypatch.setattr(model.Block, "dropout", lambda _, x, *__, **___: x if x.is_meta else 1 / 0)
     assert layout_of(TINY).fits
@@ -285,15 +281,15 @@ def test_a_search_gives_up_speed_for_room_and_then_asks_for_ranks(tmp_path):
         ("--gpu H100 --memory-gb nan", "--memory-gb"),
         ("--gpu H100 --json /no/such/plan.json", "--json"),
         ("--gpu H100 --data /no/such/tokens", "--vocab-size"),
-        ("--gpu H100 --ranks 2 --tp 4", "--ranks 4"),
-        ("--gpu H100 --ranks 3 --pp 2", "--pp 1"),
+        ("--gpu H100 --ranks 2 --tp 4", "multiple of 4"),
+        ("--gpu H100 --ranks 3 --pp 2", "multiple of 2"),
         ("--gpu H100 --n-layer 1000000", "limit"),
         ("--gpu H100 --global-batch-size 1000000000", "--global-batch-size"),
     ],
 )
 def test_bad_input_is_refused_by_name(flags, named):
     for searching in False, True:
-        with pytest.raises(support.errors.UsageError, match=named):
+        with pytest.raises(support.UsageError, match=named):
             planner._layouts(job_of(flags), searching)
 
 

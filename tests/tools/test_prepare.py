@@ -12,8 +12,8 @@ import tokenizers
 
 import support
 from harness import TEXT, plan, prepare, prepare_here, quick, tokens_of
-from support.config.flags import Config
-from support.data.dataset import open_data
+from support.config import Config
+from support.data import open_data
 from tools._common import tokenizing
 from tools.prepare import _documents
 
@@ -50,8 +50,8 @@ def test_prepare_streams_documents_into_shards_with_end_of_text_between(tmp_path
     assert plan(["--data", tmp_path / "tokens"]).shape.vocab_size == 280
     assert np.load(tmp_path / "tokens/train_00001.npy").dtype == np.uint16
     (tmp_path / "tokens/train_00001.npy").unlink()
-    support.data.formats._read_dataset_record.cache_clear()
-    with pytest.raises(support.errors.UsageError, match="train_00001"):
+    support.token_files._read_record.cache_clear()
+    with pytest.raises(support.UsageError, match="train_00001"):
         tokens_of(["--data", tmp_path / "tokens"])
 
 
@@ -117,7 +117,7 @@ def test_what_cannot_be_read_is_named_with_its_cause(tmp_path, bpe, name, conten
         (tmp_path / name).write_text(content)
     else:
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), tmp_path / name)
-    with pytest.raises(support.errors.UsageError, match=f"{name}.*{cause}"):
+    with pytest.raises(support.UsageError, match=f"{name}.*{cause}"):
         prepare_here(tmp_path, [tmp_path / name])
 
 
@@ -127,7 +127,7 @@ def test_names_split_the_files_as_they_do_for_data(tmp_path, bpe, capsys, as_fol
     folder = write_splits(tmp_path / "splits")
     prepare_here(tmp_path, [folder] if as_folder else sorted(folder.glob("*.jsonl")))
     assert documents_of(tmp_path, bpe) == [["apple"] * 3, ["lemon"] * 3]
-    assert "left out: test.jsonl" in capsys.readouterr().out
+    assert "test.jsonl" in capsys.readouterr().out.split("left out")[1]
 
 
 @quick
@@ -135,7 +135,7 @@ def test_val_data_and_val_tokens_choose_what_validates(tmp_path, bpe, capsys):
     folder, size = write_splits(tmp_path / "splits"), len(bpe.encode("stone").ids) + 1
     prepare_here(tmp_path, [folder, "--val-data", folder / "test.jsonl", "--val-tokens", 2 * size])
     assert documents_of(tmp_path, bpe) == [["apple"] * 3, ["stone"] * 2]
-    assert "left out: validation.jsonl (" in capsys.readouterr().out
+    assert "validation.jsonl" in capsys.readouterr().out.split("left out")[1]
 
 
 @quick
@@ -191,5 +191,5 @@ def test_an_interrupted_prepare_leaves_nothing_that_looks_complete(tmp_path, bpe
     assert not (tmp_path / "tokens").exists()
     for leftover in tmp_path.glob(".*"):
         assert name == "KILL"
-        with pytest.raises(support.errors.UsageError):
+        with pytest.raises(support.UsageError):
             tokens_of(["--data", leftover])

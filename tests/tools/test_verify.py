@@ -18,7 +18,7 @@ from harness import (
     quick,
     words,
 )
-from support.config import memory_estimate
+from support import devices
 from tools._common import collectives
 
 
@@ -270,8 +270,7 @@ def test_verify_runs_from_the_end_of_a_warm_up():
 
 def test_a_batch_in_which_nothing_is_scored_raises_no_false_alarm():
     patch = """
-        import numpy
-        support.data.dataset.Tokens.scored = lambda _, rows, n: numpy.zeros((len(rows), n), bool)
+        before(support.data.Sequences, "of", lambda rows, _: rows["scored"].fill(False))
     """
     verify(2, "--n-expert 2 --ep 2", patch=patch).succeeds()
 
@@ -279,5 +278,5 @@ def test_a_batch_in_which_nothing_is_scored_raises_no_false_alarm():
 @quick
 def test_the_reference_counts_as_one_rank_in_the_machines_memory(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(memory_estimate, "machine_limits", lambda: [(3e6, "this machine has")])
+    monkeypatch.setattr(devices, "memory_limits", lambda: [3e6])
     assert plan(TINY, world=1).cfg.tp == 1

@@ -13,7 +13,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from support.errors import UsageError, run_and_exit, user_errors
+from support import UsageError, config, run_and_exit, user_errors
+
+
+class Parser(config.Parser):
+    def __init__(self, **options: Any) -> None:
+        if (script := Path(sys.argv[0])).name == "__main__.py":  # a tool that is a package
+            options.setdefault("prog", f"python -m tools.{script.parent.name}")
+        super().__init__(**options)
 
 
 def run(task: Callable[[], None]) -> NoReturn:

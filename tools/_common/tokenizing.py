@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-from support.data.tokenizer import Tokenizer
-from support.errors import UsageError
+from support import UsageError
+from support.token_files import Tokenizer
 from tools._common.cli import fetch, json_object, need, warn
 
 SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]

@@ -18,8 +18,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from support.config.flags import Parser
-from support.errors import RunError, UsageError
+from support import RunError, UsageError
 from tools._common import cli
 
 _ROOT = Path(__file__).parents[2]
@@ -247,7 +246,7 @@ def _summarise(results: dict[str, list[_Result]]) -> None:
 
 
 def _bench() -> None:
-    parser = Parser(description=__doc__)
+    parser = cli.Parser(description=__doc__)
     known = (
         "loss step vocab step-bfloat16 vocab-bfloat16 head fsdp dp pp tp experts bitwise documents "
         f"save gpu; on request {' '.join(_ON_REQUEST)}"

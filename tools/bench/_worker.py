@@ -16,7 +16,6 @@ import sys
 import time
 import timeit
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +26,11 @@ from torch import Tensor, nn
 
 import checkpoint
 import parallel
-import train
 from model import Transformer, softmax_stats_in_blocks
-from support.config.flags import parse_flags
-from support.config.resolve import Plan, resolve
-from support.errors import run_and_exit
-from support.runtime import devices
-from support.runtime.devices import start_mesh
-from support.runtime.joining import connect
-from tools._common import tensor_counter
+from support import devices, run_and_exit
+from support.config import parse_flags
+from support.run_record import Plan
+from tools._common import loading, tensor_counter
 
 _WARM_UP, _TIMED = 2, int(os.environ.get("NANOSHARD_BENCH_STEPS", 5))
 
@@ -82,7 +77,8 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
 def _pytorch_step(kind: str, plan: Plan, mesh: parallel.Mesh) -> Callable[[], object]:
     cfg, rank, world = plan.cfg, mesh.world.rank, mesh.world.size
     net: Any = _plain(plan)
-    windows = torch.from_numpy(plan.data.train.windows(range(cfg.global_batch_size), cfg.seq_len))
+    tokens = plan.data.corpora[0].train.read(0, cfg.global_batch_size * (cfg.seq_len + 1))
+    windows = torch.from_numpy(tokens["token"].copy()).view(cfg.global_batch_size, -1)
     windows = windows.chunk(world)[rank] if kind in ("ddp", "fsdp") else windows
     x, y = windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
     if kind == "ddp":
@@ -202,17 +198,14 @@ def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], dict[str
 
 def _work() -> None:
     kind = sys.argv[1]
-    plan = resolve(parse_flags(sys.argv[2:]), int(os.environ.get("WORLD_SIZE", 1)))
-    connect(timedelta(minutes=10))
-    mesh = start_mesh(plan.cfg)  # peers get the same threads and allocator settings
+    # Peers get the same threads and allocator settings.
+    plan, mesh = loading.join_ranks(parse_flags(sys.argv[2:]))
     idle = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     step: Callable[[], Any]
     if kind == "documents":  # the text is bytes, and about one in 256 of them is this
-        plan.data.train.end_of_text = ord("#")
+        plan.data.corpora[0].train.end_of_text = ord("#")
     if kind in ("nanoshard", "documents"):
-        trainer = train.Trainer(*plan, mesh)
-        trainer.model.initialize(plan.cfg.seed, plan.cfg.init_std)
-        step = trainer.step
+        step = loading.new_trainer(plan, mesh).step
     elif kind.startswith("head"):
         step = _head(kind, plan)
     elif kind.startswith("save"):

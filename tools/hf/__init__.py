@@ -7,10 +7,8 @@ from typing import Any, NoReturn
 import torch
 
 import checkpoint
-from support.config.flags import Parser
-from support.data.tokenizer import UNKNOWN, Tokenizer
-from support.errors import UsageError
-from support.runtime import manifests
+from support import UsageError, run_record
+from support.token_files import UNKNOWN, Tokenizer
 from tools._common import cli, eos_tokens, loading, tokenizing
 from tools.hf import _families, _weights
 
@@ -91,7 +89,7 @@ def export_model(
     with checkpoint.reading(run) as path, cli.new_folder(Path(out)) as folder:
         manifest = checkpoint.read_manifest(path)
         shape, imported = loading.checked_shape(path, manifest), loading.imported(manifest)
-        context = manifests.longest_context(manifest)
+        context = run_record.longest_context(manifest)
         config = _families.write_config(shape, context, imported.get("config"))
         weights = _weights.list_weights(shape, config["model_type"])
         checkpoint.verify(path)
@@ -120,7 +118,7 @@ def export_model(
 
 
 def _convert() -> None:
-    parser = Parser(description=__doc__)
+    parser = cli.Parser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     bring = commands.add_parser("import", help="make a checkpoint for --init-from")
     bring.add_argument("source", metavar="NAME_OR_FOLDER")

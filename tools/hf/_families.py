@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from model import ModelConfig
-from support.errors import UsageError
+from support import UsageError
 
 Settings = dict[str, Any]  # a config.json
 

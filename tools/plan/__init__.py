@@ -16,19 +16,17 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from support.config import memory_estimate
-from support.config.constraints import Freedom, check_settings, divisors, past_limits
-from support.config.flags import SHAPE, Config, Parser, dashed, parse_flags, underscores_to_dashes
-from support.config.gpu_specs import COMMUNICATOR, GPUS, MARGIN, Gpu, find_gpu
-from support.config.meta_model import count_parameters
-from support.config.resolve import check_model, inherit, with_shape
-from support.data.dataset import open_data
-from support.errors import UsageError
-from support.runtime import devices
-from support.runtime.console import uneven_split
+from support import UsageError, devices
+from support.config import Config, dashed, parse_flags
+from support.data import open_data
+from support.edit_checks import check_experts, count_parameters
+from support.logs import describe_layout
+from support.run_record import inherit
 from tools._common import cli
 from tools._common.tensor_counter import in_units
 from tools.plan import _search, _step_time
+from tools.plan._estimate import at_rest
+from tools.plan._gpus import COMMUNICATOR, GPUS, MARGIN, Gpu, find_gpu
 from tools.plan._search import Job, Layout
 
 _PROCESS = 0.4e9  # bytes of a CPU rank's Python and torch
@@ -36,7 +34,7 @@ _PROCESS = 0.4e9  # bytes of a CPU rank's Python and torch
 
 def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Our own options, and train.py's flags."""
-    parser = Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = cli.Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--ranks", type=int, default=1, metavar="N", help="in the whole job (default: 1)")
     add("--gpu", metavar="NAME", help=", ".join(gpu.name for gpu in GPUS) + "; or --device cpu")
@@ -44,7 +42,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--ranks-per-node", type=int, metavar="N", help="(default: as the GPU is usually sold)")
     add("--search", action="store_true", help="choose the layout's flags that you leave out")
     add("--json", type=Path, metavar="FILE", help="write the layouts there, the best first")
-    args, flags = parser.parse_known_args(underscores_to_dashes(argv))
+    args, flags = parser.parse_known_args(argv)
     for name in "ranks", "ranks_per_node":
         if (value := getattr(args, name)) is not None and not 1 <= value <= _search.MOST_RANKS:
             raise UsageError(f"{dashed(name)} is {value}, but must be 1 to {_search.MOST_RANKS}")
@@ -70,8 +68,8 @@ def _choose_gpu(args: argparse.Namespace, cfg: Config) -> tuple[Config, Gpu]:
     else:
         cfg, here = devices.fit_hardware(cfg), args.ranks_per_node or args.ranks
         physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        machine = min([physical, *(limit for limit, _ in memory_estimate.machine_limits())])
-        gpu = Gpu("CPU", 0.1, max(0, machine / here - _PROCESS) / 1e9, 2, 1, per_node=here)
+        machine = min([physical, *devices.memory_limits()])
+        gpu = Gpu("CPU", max(0, machine / here - _PROCESS) / 1e9, 2, 1, per_node=here)
     gigabytes, per_node = args.memory_gb or gpu.gigabytes, args.ranks_per_node or gpu.per_node
     return cfg, gpu._replace(gigabytes=gigabytes, per_node=per_node)
 
@@ -81,24 +79,19 @@ def _describe_job(args: argparse.Namespace, flags: list[str]) -> Job:
     (cfg, gpu), inherited = _choose_gpu(args, Config(**given)), None
     if cfg.init_from or cfg.branch_from:
         inherited, _ = inherit(cfg, given)
-        cfg = with_shape(cfg, inherited)
-    if refusal := past_limits(cfg):
-        raise UsageError(refusal)
     if cfg.vocab_size is None:
         if cfg.data and not os.path.exists(cfg.data):
             raise UsageError(f"{cfg.data} is not here to tell its vocabulary: give --vocab-size")
-        vocab_size = open_data(cfg, None).train.vocab_size if cfg.data or cfg.mix else 256  # bytes
-        cfg = dataclasses.replace(cfg, vocab_size=vocab_size)
+        if cfg.data or cfg.mix:
+            open_data(cfg, None)
+        cfg.vocab_size = cfg.vocab_size or 256  # bytes
     return Job(cfg, given, inherited, args.ranks, gpu)
 
 
 def _layouts(job: Job, searching: bool) -> list[Layout]:
-    layouts = _search.search(job) if searching else []
-    if not layouts:  # if the search found nothing that can be built, this says why
-        fixed = SHAPE if job.inherited else []
-        check_settings(job.cfg, job.world, Freedom(fixed, ranks_as="--ranks {}"))
-        layouts = [_search.count(job, *job.settle())]
-    check_model(layouts[0].cfg, layouts[0].shape)
+    # If the search finds nothing that can be built, `settle` says why.
+    layouts = (searching and _search.search(job)) or [_search.count(job, *job.settle())]
+    check_experts(layouts[0].cfg, layouts[0].shape)
     return layouts
 
 
@@ -115,15 +108,13 @@ def _chosen(job: Job, layout: Layout) -> list[str]:
 
 def _checkpoint_bytes(layout: Layout) -> int:
     plain = dataclasses.replace(layout.cfg, tp=1, cp=1, pp=1, ep=1, etp=1, virtual_stages=1)
-    return round(memory_estimate.least_need(plain, layout.shape, 1, 0).snapshot)
+    return round(at_rest(plain, layout.shape, 1, 0)[1])
 
 
 def _host_bytes(layout: Layout) -> int:
     """The copy that a save writes from, on the rank where it is largest."""
     cfg, shape, world = layout.cfg, layout.shape, layout.world
-    return round(
-        max(memory_estimate.least_need(cfg, shape, world, s).snapshot for s in range(cfg.pp))
-    )
+    return round(max(at_rest(cfg, shape, world, stage)[1] for stage in range(cfg.pp)))
 
 
 def _stages(layout: Layout) -> list[dict[str, int]]:
@@ -155,17 +146,10 @@ def _as_json(job: Job, layout: Layout, flags: list[str]) -> dict[str, Any]:
 
 def _show(job: Job, layout: Layout) -> None:
     cfg, gpu, world = layout.cfg, job.gpu, layout.world
-    parameters = count_parameters(layout.shape, cfg.seq_len)
-    axes = {"dp": cfg.dp(world), "cp": cfg.cp, "tp": cfg.tp, "pp": cfg.pp}
-    parts = [" x ".join(f"{axis} {size}" for axis, size in axes.items())]
-    parts += [cfg.schedule] if cfg.pp > 1 else []
-    parts += [f"ep {cfg.ep} x etp {cfg.etp}"] if cfg.n_expert else []
-    parts += ["ZeRO-3"] if cfg.shard_weights else []
-    parts += ["activation checkpointing"] if cfg.recompute else []
-    batches = f"{cfg.micro_batches(world)} x {cfg.micro_batch_size} x {cfg.seq_len:,} tokens"
+    parameters = count_parameters(layout.shape, cfg.seq_len)[0]
     saved = in_units(_checkpoint_bytes(layout))
     print(f"model    {parameters:,} parameters; a checkpoint takes {saved}")
-    print(f"layout   {', '.join(parts)}; {cfg.dtype}; a rank's step is {batches}")
+    print(f"layout   {describe_layout(cfg, world)}" + ", recomputed" * cfg.recompute)
     stages = _stages(layout)
     print("stage" + "".join(f"{name:>13}" for name in stages[0]))
     for number, stage in enumerate(stages):
@@ -192,8 +176,6 @@ def _show(job: Job, layout: Layout) -> None:
         f"         if each {gpu.name} did {_step_time.peak_flops(cfg, gpu) / 1e12:g} TFLOP/s, "
         f"{gpu.link:g} GB/s among {gpu.linked} of them, and {gpu.network:g} GB/s beyond"
     )
-    if waste := uneven_split(cfg, world):
-        print(f"note     {waste}")
     if cfg.n_expert:
         print("note     the experts' load is taken to be even; a busier expert needs more")
     if cfg.compile:
@@ -201,7 +183,7 @@ def _show(job: Job, layout: Layout) -> None:
 
 
 def _command_line(job: Job, layout: Layout, flags: list[str]) -> str:
-    per_node = max(n for n in divisors(layout.world) if n <= job.gpu.per_node)
+    per_node = max(n for n in _search.divisors(layout.world) if n <= job.gpu.per_node)
     launcher = f"torchrun --nproc-per-node {per_node}"
     if (nodes := layout.world // per_node) > 1:
         launcher += f" --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HEAD_NODE:29400"

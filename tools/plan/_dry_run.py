@@ -10,6 +10,8 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +21,12 @@ import parallel
 import train
 from checkpoint import Ranks
 from model import ModelConfig
-from support.config.flags import Config
-from support.data.dataset import Data, Tokens
-from support.data.loader import Loader, Sequences
-from support.data.tokenizer import UNKNOWN
-from support.runtime.devices import groups_of_a_step
-from support.runtime.metrics import Tally
+from support.bitwise import exact_pieces
+from support.config import Config
+from support.data import Corpus, Data, Loader, Sequences, Tokens
+from support.devices import groups_of_a_step
+from support.logs import Tally
+from support.token_files import UNKNOWN, Source
 from tools._common import collectives, tensor_counter
 from tools.plan import _fake_device
 
@@ -56,8 +58,8 @@ class _NoData(Loader):
     def training(self, samples: np.ndarray) -> Sequences:
         windows = torch.zeros((), dtype=torch.int64).expand(len(samples), self._cfg.seq_len + 1)
         scored = torch.ones((), dtype=torch.bool).expand_as(windows[:, 1:])
-        sequences = Sequences(windows, scored, [], False)  # documents would only need less
-        return self._if_all_have_read(sequences, None)
+        self._ranks.vote(False)  # as a real one does
+        return Sequences(windows, scored, [], False)  # documents would only need less
 
 
 class _NoPeers(Ranks):
@@ -126,11 +128,11 @@ class _Mark(NamedTuple):
 
 
 def _new_trainer(cfg: Config, shape: ModelConfig, mesh: parallel.Mesh) -> train.Trainer:
-    nothing = Tokens([], shape.vocab_size, stop=0)
-    data = Data(nothing, nothing, UNKNOWN, {})
+    nothing = Tokens([Source(Path(), np.dtype("u1"), 0)], cfg)
+    data = Data([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN, {})
     trainer = train.Trainer(dataclasses.replace(cfg, compile=False), shape, data, mesh)
     trainer.loader = _NoData(cfg, data, trainer.ranks)
-    trainer.tally = Tally(cfg, mesh, _NoPeers(trainer.ranks.group))
+    trainer.tally = Tally(cfg, mesh.device, _NoPeers(trainer.ranks.group))
     return trainer
 
 
@@ -170,7 +172,11 @@ def _rehearse(
             if bucket.frozen and not bucket.zero3:  # the first step has gathered these for good
                 bucket.start_gather()
         trainer.pipeline.observers += observe, told.observe
-        trainer.tally.shapes |= {"loss": (), "squared_norm": ()}  # as other ranks would have said
+        number = torch.Size([len(exact_pieces(torch.zeros(()))) if cfg.bitwise else 1])
+        trainer.tally.shapes |= {
+            "loss": number,
+            "squared_norm": number,
+        }  # as others would have said
         with collectives.recording() as record:
             trainer.step()
         mark()
@@ -195,7 +201,7 @@ def _rehearse(
     if _holds_every_micro_batch(cfg, stage) and n < n_micro:
         peaks = _with_more_held(peaks, passes, whole, marks[2].live - marks[1].live)
     peak = max(marks[0].peak, max(peaks) + left_out)
-    logged = trainer.tally.lengths()
+    logged = {name: 1 + shape.numel() for name, shape in trainer.tally.shapes.items()}
     return Rank(rank, stands_for, *at_rest, peak, flops, calls, logged, communicators)
 
 

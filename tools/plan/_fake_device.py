@@ -7,6 +7,7 @@ meeting anyone. What is here fills the gaps between those and a real device.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -14,11 +15,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import bias
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import parallel
-from support.config.flags import Config
-from support.errors import UsageError
+from support import UsageError
+from support.config import Config
 from tools._common import collectives, tensor_counter
 
 META, _aten = torch.device("meta"), torch.ops.aten
@@ -59,7 +61,7 @@ def as_rank(cfg: Config, rank: int, world: int, told: Announcements) -> Iterator
         _claiming("is_cuda", cfg.device == "cuda"),
         mock.patch.object(Tensor, "tolist", functools.partialmethod(_to_list, Tensor.tolist)),
         mock.patch.object(torch, "searchsorted", _even_edges),
-        mock.patch("model._lower_right_mask", lambda *_: None),  # never built
+        mock.patch.object(bias, "causal_lower_right", lambda *_: SimpleNamespace()),  # never built
         mock.patch.object(F, "linear", functools.partial(_autocast, F.linear)),
         mock.patch.object(dist, "send_object_list", told.send),
         mock.patch.object(dist, "recv_object_list", told.receive),
@@ -102,6 +104,7 @@ def _even_edges(x: Tensor, edges: Tensor) -> Tensor:
 
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, **how: Any) -> Tensor:
     """On meta, torch would choose the kernel that stores all the scores."""
+    attn_mask = attn_mask if isinstance(attn_mask, Tensor) else None
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = attn_mask.to(q.dtype)
     return _FLASH(q, k, v, is_causal=how.get("is_causal", False), attn_mask=attn_mask)[0]

@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from model import ModelConfig
-from support.config.constraints import can_be_built, divisors
-from support.config.flags import Config
-from support.config.gpu_specs import COMMUNICATOR, Gpu, room_for_tensors
-from support.config.memory_estimate import default_micro_batch, least_need, likely_peak
-from support.config.resolve import settle
-from support.errors import UsageError
+from support import UsageError, config
+from support.config import Config
+from support.run_record import new_shape
 from tools.plan import _step_time
 from tools.plan._dry_run import Rank, bytes_by_axis, rehearse
+from tools.plan._estimate import at_rest, likely_peak
+from tools.plan._gpus import COMMUNICATOR, Gpu, room_for_tensors
 
 _GRID = "tp", "cp", "pp", "ep", "etp"
 _WAY = "schedule", "virtual_stages", "shard_weights", "optimizer_instances", "recompute"
@@ -40,11 +39,14 @@ class Job(NamedTuple):
         memory = self.gpu.gigabytes * 1e9
         if cfg.device == "cuda":
             return room_for_tensors(memory)
-        return 0.9 * memory - least_need(cfg, shape, self.world, 0).snapshot
+        return 0.9 * memory - at_rest(cfg, shape, self.world, 0)[1]
 
     def settle(self, **choices: Any) -> tuple[Config, ModelConfig]:
-        gpu = self.gpu.gigabytes * 1e9 if self.cfg.device == "cuda" else None
-        return settle(dataclasses.replace(self.cfg, **choices), self.inherited, self.world, gpu)
+        cfg = config.fill_in(dataclasses.replace(self.cfg, **choices))
+        for problem in config.problems(cfg, self.world):
+            raise UsageError(problem)
+        cfg.micro_batch_size = cfg.micro_batch_size or config.default_micro_batch(cfg, self.world)
+        return cfg, self.inherited or new_shape(cfg)
 
 
 class Layout(NamedTuple):
@@ -65,6 +67,10 @@ class Layout(NamedTuple):
     @property
     def fits(self) -> bool:
         return self.peak <= self.room
+
+
+def divisors(n: int) -> list[int]:
+    return [d for d in range(1, n + 1) if n % d == 0]
 
 
 def _has_too_many_passes(cfg: Config, world: int) -> bool:
@@ -137,18 +143,17 @@ def _ways(job: Job, cfg: Config) -> Iterator[dict[str, Any]]:
 
 
 def _candidates(job: Job) -> Iterator[tuple[Config, ModelConfig]]:
-    """All that can be built, with each micro-batch size up to the default for a roomy GPU."""
+    """All that can be built, with each micro-batch size up to the default."""
     for grid in _grids(job):
         on_grid = dataclasses.replace(job.cfg, **grid)
         for way in _ways(job, on_grid):
-            if not can_be_built(dataclasses.replace(on_grid, **way), job.world):
+            try:
+                cfg, shape = job.settle(**grid, **way)
+            except UsageError:
                 continue
-            cfg, shape = job.settle(**grid, **way, micro_batch_size=job.cfg.micro_batch_size or 1)
-            sizes = [cfg.micro_batch_size]
-            if cfg.bitwise:  # the size is a part of the run, so it keeps its default
-                sizes = [job.settle(**grid, **way)[0].micro_batch_size]
-            elif not job.cfg.micro_batch_size:
-                sizes = divisors(default_micro_batch(cfg, shape, job.world, None))
+            # Under --bitwise the size is a part of the run, so it keeps its default.
+            is_fixed = cfg.bitwise or job.cfg.micro_batch_size
+            sizes = [cfg.micro_batch_size] if is_fixed else divisors(cfg.micro_batch_size)
             for size in sizes:
                 cfg = dataclasses.replace(cfg, micro_batch_size=size)
                 if not _has_too_many_passes(cfg, job.world):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import parallel
 from model import ModelConfig
-from support.config.flags import Config
-from support.config.gpu_specs import Gpu
-from support.config.memory_estimate import stage_contents
+from support.config import Config
 from tools.plan._dry_run import Rank
+from tools.plan._estimate import stage_contents
+from tools.plan._gpus import Gpu
 
 _OVERLAPPED = ("dp", "pp")  # the step computes while these talk; it waits for all others
 

@@ -18,10 +18,8 @@ from typing import IO, NoReturn
 
 import numpy as np
 
-from support.config.flags import Parser
-from support.data.discovery import find_splits
-from support.data.tokenizer import Tokenizer
-from support.errors import UsageError
+from support import UsageError
+from support.token_files import Tokenizer, find_splits
 from tools._common import cli, tokenizing
 from tools.prepare import _conversations
 from tools.prepare._documents import Document, Reader
@@ -101,7 +99,7 @@ def _carve(stream: Path, shards: dict[str, range], dtype: np.dtype) -> None:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = Parser(description=__doc__)
+    parser = cli.Parser(description=__doc__)
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="files or folders")
     parser.add_argument("--tokenizer", required=True, help="a hub name, folder, file or run")
     parser.add_argument("--out", required=True, type=Path, help="the folder to create")
@@ -162,30 +160,30 @@ def _choose_spans(
 
 def _prepare(argv: Sequence[str]) -> None:
     args = _parse(argv)
-    splits = find_splits(args.inputs, args.val_data, args.out, tokens=False)
-    reader = Reader(splits.train + splits.val, args.text_key)
+    train, val, notes = find_splits(args.inputs, args.val_data, args.out, tokens=False)
+    reader = Reader(train + val, args.text_key)
     with cli.new_folder(args.out) as folder:
         tokenizer = _find_tokenizer(args.tokenizer, args.end_of_text)
-        documents = reader.documents(splits.train)
+        documents = reader.documents(train)
         first = next(documents, None)
         if first is None:
-            raise UsageError(f"{splits.train[0]} has no records: give a file that has some")
+            raise UsageError(f"{train[0]} has no records: give a file that has some")
         encoder = _choose_encoder(args, tokenizer, first)
-        if len(splits.train + splits.val) > 1 or args.inputs[0].is_dir():
-            print(*splits.notes, sep="\n", flush=True)
+        if len(train + val) > 1 or args.inputs[0].is_dir():
+            print(*notes, sep="\n", flush=True)
 
         partial = folder / "tokens.partial"
         with open(partial, "wb") as file:
             stream = _Stream(file, reader)
             stream.write(encoder.tokenize(itertools.chain([first], documents)))
             cut = stream.count
-            stream.write(encoder.tokenize(reader.documents(splits.val)))
+            stream.write(encoder.tokenize(reader.documents(val)))
         stream.progress.add(0, share=1.0)
         for line in encoder.report():  # it quotes the data, which the terminal may not encode
             encoding = sys.stdout.encoding or "utf-8"
             print(line.encode(encoding, "backslashreplace").decode(encoding))
 
-        spans = _choose_spans(args, encoder, cut, stream.count, bool(splits.val))
+        spans = _choose_spans(args, encoder, cut, stream.count, bool(val))
         os.truncate(partial, spans["val"].stop * encoder.dtype.itemsize)
         window = args.seq_len or 1
         size = max(1, args.shard_tokens // window) * window

@@ -15,9 +15,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from support.data.formats import marked
-from support.data.tokenizer import Tokenizer
-from support.errors import UsageError
+from support import UsageError
+from support.token_files import Tokenizer, marked
 from tools._common import tokenizing
 from tools.prepare import _conversations
 from tools.prepare._conversations import BadRecord, Conversation, Message

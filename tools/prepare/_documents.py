@@ -10,9 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from support.data.discovery import is_tokens
-from support.data.text import container, decode, is_json
-from support.errors import UsageError
+from support import UsageError
+from support.token_files import container, decode, is_records, is_tokens
 from tools._common.cli import need, warn
 from tools.prepare._conversations import FIELDS, FORMATS, format_of
 
@@ -118,9 +117,9 @@ class Reader:
             yield from self._rows(path)
             return
         blocks = self._blocks(path, file, packing == "gzip")
-        head = next(blocks)
+        head = next(blocks, "")
         blocks = itertools.chain([head], blocks)
-        if is_json(path, head, (self._key, "conversations", "prompt", "instruction")):
+        if is_records(path, head, (self._key, "conversations", "prompt", "instruction")):
             yield from _json_records(path, blocks)
         else:
             yield Document(str(path), blocks=blocks)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from support.data.formats import marked
-from support.data.tokenizer import Tokenizer
-from support.errors import UsageError
+from support import UsageError
+from support.token_files import Tokenizer, marked
 from tools._common import tokenizing
 from tools.prepare._chat import Marker
 from tools.prepare._documents import Document, text_of

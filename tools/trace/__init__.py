@@ -6,7 +6,6 @@ It takes train.py's flags, runs a few real steps, and prints a typical one. It a
 trace.html and trace.json (for Perfetto) into --out-dir, and touches nothing else there.
 """
 
-import dataclasses
 import os
 import shlex
 import shutil
@@ -14,7 +13,6 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,27 +22,14 @@ from torch.distributed.elastic.multiprocessing.errors import record
 import checkpoint
 import parallel
 import train
-from support.config.flags import parse_flags
-from support.config.resolve import Plan, resolve
-from support.errors import one_line_errors, user_errors
-from support.runtime import manifests
-from support.runtime.devices import start_mesh
-from support.runtime.joining import connect
-from tools._common import cli
+from support import one_line_errors
+from support.config import parse_flags
+from tools._common import cli, loading
 from tools.plan import _step_time
 from tools.trace import _recorder, _views
 from tools.trace._timeline import Rank, Timeline
 
 _WARM_UP, _TIMED = 2, 5  # steps; two more count the memory
-
-
-def _new_trainer(plan: Plan, ranks: checkpoint.Ranks) -> train.Trainer:
-    trainer = train.Trainer(*plan, start_mesh(plan.cfg))
-    with manifests.source(plan.cfg, ranks) as source:
-        manifests.initialize(trainer, source)
-    needed = trainer.state.step + _WARM_UP + _TIMED + 2
-    trainer.cfg = dataclasses.replace(plan.cfg, steps=max(plan.cfg.steps, needed))
-    return trainer
 
 
 def _typical_step(
@@ -134,13 +119,12 @@ def _trace() -> None:
     if {"-h", "--help"} & set(argv):
         print(__doc__, "The rest is train.py's help.\n", sep="\n")
     with one_line_errors():
-        with user_errors():
-            plan = resolve(parse_flags(argv), int(os.environ.get("WORLD_SIZE", 1)))
-        connect(timedelta(seconds=plan.cfg.timeout))
+        plan, mesh = loading.join_ranks(parse_flags(argv))
         ranks, folder = checkpoint.Ranks(dist.group.WORLD), Path(plan.cfg.out_dir)
         ranks.on_rank_0(lambda: _check_folder(folder))  # it is not locked: a run may live there
 
-        trainer = _new_trainer(plan, ranks)
+        trainer = loading.new_trainer(plan, mesh)
+        plan.cfg.steps = max(plan.cfg.steps, trainer.state.step + _WARM_UP + _TIMED + 2)
         clock = _recorder.Clock(trainer.mesh.device)
         step = _typical_step(trainer, clock, ranks)
         place = ", ".join(f"{axis.name} {axis.rank}" for axis in _axes(trainer.mesh))

@@ -20,7 +20,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -30,14 +29,12 @@ from torch.distributed.elastic.multiprocessing.errors import record
 import checkpoint
 import parallel
 import train
-from support.config.flags import Config, parse_flags
-from support.config.resolve import Plan, resolve
-from support.errors import RunError, one_line_errors, user_errors
-from support.runtime import manifests
-from support.runtime.bitwise import FLAGS
-from support.runtime.devices import all_ranks, start_mesh
-from support.runtime.joining import connect
-from tools._common import cli, collectives
+from support import RunError, one_line_errors, run_record
+from support.bitwise import FLAGS
+from support.config import Config, parse_flags
+from support.devices import all_ranks, start_mesh
+from support.run_record import Plan, resolve
+from tools._common import cli, collectives, loading
 from tools.verify._all import LAYOUT, verify_all
 from tools.verify._comparison import TOLERANCE, Comparison, judge_bfloat16, what_a_resume_lost
 from tools.verify._steps import Step, evaluated, joined, loose_state, new_trainer, take_step
@@ -119,11 +116,7 @@ def compare(argv: Sequence[str]) -> Report:
     bitwise = asked.get("bitwise", False)
     given = asked if bitwise else asked | {"dtype": "float64"}
     given["steps"] = max(_STEPS, given.get("steps", Config.steps))
-    with user_errors():
-        plan = resolve(given, int(os.environ.get("WORLD_SIZE", 1)))
-    if not dist.is_initialized():
-        connect(timedelta(seconds=plan.cfg.timeout))
-    mesh = start_mesh(plan.cfg)
+    plan, mesh = loading.join_ranks(given)
     trainer, reference = new_trainer(plan, mesh), None
     plain_layout = _plainest(given, plan, mesh)
     if plain_layout:
@@ -137,9 +130,7 @@ def compare(argv: Sequence[str]) -> Report:
         for step in range(1, _STEPS + 1):
             last = step == _STEPS
             if last:
-                info = manifests.describe(
-                    plan, trainer.optimizer.updates, trainer.skips, trainer.loader.order.stage
-                )
+                info = run_record.describe(trainer, plan.data, {})
                 saver.emergency_save(trainer.state, trainer.boxes(once=True), info)
             with collectives.recording() as training:
                 mine = take_step(trainer)

@@ -19,11 +19,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from support import optimizers
-from support.config.constraints import can_be_built
-from support.config.flags import Config, dashed, parse_flags
-from support.config.resolve import resolve
-from support.errors import RunError, UsageError
+from support import RunError, UsageError, optimizers
+from support.config import Config, dashed, fill_in, parse_flags, problems
+from support.run_record import resolve
 
 LAYOUT = ("tp", "cp", "pp", "ep", "etp", "optimizer_instances", "shard_weights")
 _Flags = dict[str, Any]
@@ -51,7 +49,7 @@ def _fit(cfg: Config, dp: int, wanted: _Flags) -> tuple[int, _Flags, list[str]]:
     for name, value in wanted.items():
         for size in [2, 3] if name == "tp" else [value]:
             trial: _Flags = flags | {name: size}
-            if can_be_built(dataclasses.replace(cfg, **trial), ranks(trial)):
+            if not any(problems(fill_in(dataclasses.replace(cfg, **trial)), ranks(trial))):
                 flags = trial
                 break
     return ranks(flags), flags, [dashed(name) for name in wanted if name not in flags]
@@ -126,7 +124,7 @@ def verify_all(argv: list[str], compare: Callable) -> None:
         importlib.import_module("torch._dynamo")
     cfg: Config = resolve(given | {"device": "cpu"}, 1).cfg
     open_sizes: Any = {"virtual_stages": None, "micro_batch_size": given.get("micro_batch_size")}
-    cfg = Config(**vars(cfg) | open_sizes)
+    cfg = dataclasses.replace(cfg, **open_sizes)
     keeps_shape = "n_expert" in given or cfg.init_from or cfg.branch_from
 
     failed = 0

@@ -12,9 +12,9 @@ from torch import Tensor
 import checkpoint
 import parallel
 import train
-from support.config.resolve import Plan
-from support.runtime import manifests
-from support.runtime.edit_checks import attributes
+from support.edit_checks import attributes
+from support.run_record import Plan
+from tools._common import loading
 
 Piece = tuple[str, int, Tensor]  # a name, the start in the flattened whole, and the values
 
@@ -31,14 +31,11 @@ class Step(NamedTuple):
 
 def new_trainer(plan: Plan, mesh: parallel.Mesh, saved: Path | None = None) -> train.Trainer:
     """One that resumes what has been `saved`, or else starts as the flags say."""
-    trainer = train.Trainer(*plan, mesh)
+    trainer = train.Trainer(*plan, mesh) if saved else loading.new_trainer(plan, mesh)
     loader, most = trainer.loader, plan.cfg.global_batch_size + 1  # a last batch with padding
     loader.val_windows = [min(count, most) for count in loader.val_windows]
     if saved and (newest := checkpoint.Checkpointer(saved, trainer.ranks).find()):
         trainer.resume(*newest)
-        return trainer
-    with manifests.source(plan.cfg, trainer.ranks) as source:
-        manifests.initialize(trainer, source)
     return trainer
 
 

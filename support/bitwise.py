@@ -22,13 +22,11 @@ from torch import Tensor
 import parallel
 from checkpoint import Box, Ranks
 from model import MixtureOfExperts, Transformer
-from support.config.flags import Config, dashed
+from support.config import Config, dashed
 
 FLAGS = ("micro_batch_size", "tp", "cp", "etp", "dtype", "compile")
 MAX_USES = 16  # how often one forward pass may use the same weight
-_BLOCK = (
-    64  # kernels may round a tensor's last few elements differently, so shares are cut at these
-)
+_BLOCK = 64  # kernels may round a tensor's last few elements otherwise, so shares are cut at these
 _PIECE = 1 << 20  # elements that are hashed at a time
 
 
@@ -64,9 +62,7 @@ class ExactBucket(parallel.Bucket):
     def add(self, shard: parallel.Shard, term: Tensor) -> None:
         """A term that could take the sum out of the exact range makes it NaN, and so every layout
         skips that step, and says so."""
-        multiples = (
-            term.contiguous().mul_(2.0**40).round_()
-        )  # this loses nothing else, in any dtype
+        multiples = term.contiguous().mul_(2.0**40).round_()  # no dtype loses more than that
         lowest, highest = multiples.aminmax()
         fits = torch.maximum(-lowest, highest).double() < 2.0**53 / self._max_terms
         multiples.view(-1)[:1].masked_fill_(~fits, math.nan)
@@ -110,38 +106,27 @@ def _in_own_graph(function: Callable, x: Tensor) -> Tensor:
     """`function(x)` with a backward pass of its own. Within one backward pass, autograd adds up all
     that reaches a parameter before we could round any of it."""
     leaf = x.detach().requires_grad_(x.requires_grad)
-    return _OwnGraph.apply(x, (leaf, function(leaf)))
+    y = function(leaf)
 
-
-class _OwnGraph(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, graph: tuple[Tensor, Tensor]) -> Tensor:
-        ctx.graph = graph
-        return graph[1].detach()
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        (leaf, y), ctx.graph = ctx.graph, None
+    def backward(dy: Tensor) -> Tensor | None:
         with torch.enable_grad():
             (y * dy).sum().backward()
-        return leaf.grad, None
+        return leaf.grad
+
+    return parallel._Collective.apply(x, lambda _: y.detach(), backward)
 
 
 # --- What the bits depend on, and the digest -----------------------------------------------------
 
 
-def _processor(cfg: Config) -> str:
-    if cfg.device == "cuda":
-        return torch.cuda.get_device_name()
-    about: dict = getattr(torch.cpu, "get_capabilities", dict)()
-    name = about.get("cpu_name", platform.machine())
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})" if cfg.device == "cpu" else "mps"
-
-
 def conditions(cfg: Config) -> dict[str, Any]:
     """On this rank. The manifest records rank 0's under "bitwise"."""
-    threads = torch.get_num_threads() if cfg.device == "cpu" else None
-    machine = {"threads": threads, "processor": _processor(cfg), "torch": str(torch.__version__)}
+    threads, processor = None, torch.cuda.get_device_name() if cfg.device == "cuda" else cfg.device
+    if cfg.device == "cpu":
+        about: dict = getattr(torch.cpu, "get_capabilities", dict)()
+        threads, processor = torch.get_num_threads(), about.get("cpu_name", platform.machine())
+        processor += f" ({torch.backends.cpu.get_cpu_capability()})"
+    machine = {"threads": threads, "processor": processor, "torch": str(torch.__version__)}
     return {name: getattr(cfg, name) for name in FLAGS} | machine
 
 
@@ -149,11 +134,9 @@ def differences(recorded: dict[str, Any] | None, ranks: list[dict[str, Any]]) ->
     """A warning for each condition in which a rank differs from the checkpoint, or from rank 0."""
     expected, whose = (recorded, "the run so far") if recorded else (ranks[0], "rank 0")
     for name, old in expected.items():
-        for rank, new in enumerate(each[name] for each in ranks):
-            if new != old:
-                what = dashed(name) if name in FLAGS else f"rank {rank}'s {name}"
-                yield f"--bitwise cannot keep the bits: {what} is {new}, and {whose} had {old}"
-                break
+        for new in {each[name] for each in ranks} - {old}:
+            what = dashed(name) if name in FLAGS else f"a rank's {name}"
+            yield f"--bitwise cannot keep the bits: {what} is {new}, and {whose} had {old}"
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:

@@ -1,1 +1,0 @@
-"""Flags, their defaults, and what start-up checks."""

@@ -1,1 +1,0 @@
-"""The process: devices, signals, the run folder and the logs."""
