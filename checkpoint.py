@@ -363,7 +363,7 @@ class Ranks:
             return CheckpointError(f"rank {self.rank} cannot use {what}: {error.strerror or error}")
 
 
-# The emergency save has three steps, and train.py's `loop` takes them.
+# The emergency save has three steps, which `train` and `loop` in train.py take.
 #
 #     signal   A scheduler or a user tells some ranks to stop. The handler only takes a note: it
 #              runs in the middle of a step, and the other ranks may not have been told at all.

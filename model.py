@@ -146,6 +146,7 @@ class Setup:
     """What every layer needs to build itself."""
 
     cfg: ModelConfig
+    seq_len: int
     mesh: Mesh
     dtype: torch.dtype  # of matmuls: bfloat16 under mixed precision
     master: torch.dtype  # of weights, gradients and the residual stream: at least float32
@@ -156,7 +157,8 @@ class Setup:
         self, name: str, shape: tuple[int, ...], role: str, split: Group, replicas: Replicas
     ) -> nn.Parameter:
         """Create this rank's rows of a parameter. `split` is the ranks that divide the rows among
-        them, and `replicas` is the ranks that hold the same rows.
+        them, and `replicas` is the ranks that hold the same rows. For one that --tp splits they are
+        `mesh.tp, mesh.of_split`, and for one that every rank holds whole, `Group(), mesh.of_whole`.
 
         `name` is its name in checkpoints. `role` decides how it starts: "gain" at 1, "bias" at 0,
         "output" (a matrix that writes to the residual stream) small, and any other normal.
@@ -442,7 +444,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.cfg, self.seq_len = cfg, seq_len
         master = torch.promote_types(dtype, torch.float32)
-        setup = self.setup = Setup(cfg, mesh, dtype, master, dropout, balance_coef)
+        setup = self.setup = Setup(cfg, seq_len, mesh, dtype, master, dropout, balance_coef)
 
         # Tied tables are one parameter with one name, whose replicas are at both ends.
         @functools.cache
@@ -617,7 +619,8 @@ class _Recomputed(torch.autograd.Function):
         with torch.enable_grad():
             y = ctx.function(*leaves)
             y.register_hook(lambda _: dy)  # `y.backward(dy)`, which would import sympy
-            y.sum().backward()
+            y = y.sum()  # which frees the output
+            y.backward()
         return None, *(leaf.grad for leaf in leaves)
 
 

@@ -1,4 +1,4 @@
-"""How work and tensors are split over ranks. Each part can be read on its own, after the first.
+"""How work and tensors are split over ranks. Part 1 is all that the others need at first.
 
     1. Collectives            how ranks talk, and how gradients flow back through that
     2. Tensor parallelism     splitting each matrix, and the vocabulary
@@ -208,7 +208,8 @@ def vocab_parallel_stats(stats: Tensor, tp: Group) -> Tensor:
 #     stage 1:  .. F0 B0--- F1 B1--- F2 B2---
 #
 # Everything else is read from those lists: where a chunk lives, what is sent when, and whether a
-# backward pass is split in two. So a new schedule is an edit of `make_schedule` alone.
+# backward pass is split in two. So a new schedule is an edit of `make_schedule` alone. On a first
+# reading, pass over the lines with `data_parallel` and `shard`, which belong to parts 6 and 7.
 
 
 class Action(NamedTuple):
@@ -226,7 +227,7 @@ def make_schedule(name: str, pp: int, n_micro: int, virtual: int = 1) -> Schedul
     backward, then drains. With pp = 1 that is gradient accumulation. The schedules differ little:
 
     gpipe        all forwards first: simple, but every micro-batch is alive at once (Huang 2019).
-    1f1b         only as many as there are later stages: the same idle time, less memory.
+    1f1b         a warm-up of one forward for each later stage: the same idle time, less memory.
     interleaved  1F1B over `virtual` smaller chunks for each stage, so the pipe fills and drains
                  `virtual` times sooner (both in Narayanan et al. 2021).
     zero-bubble  1F1B, but stage k puts off each W by k micro-batches. Gradients get upstream
@@ -239,6 +240,7 @@ def make_schedule(name: str, pp: int, n_micro: int, virtual: int = 1) -> Schedul
         chunks = range(stage, pp * (virtual if name == "interleaved" else 1), pp)
         forwards = [Action("F", c, m) for micros in rounds for c in chunks for m in micros]
         backwards = [Action("B", c, m) for micros in rounds for c in chunks[::-1] for m in micros]
+        # The warm-up has a forward for each later stage, and a round for each further chunk.
         ahead = pp - 1 - stage + (len(chunks) - 1) * len(rounds[0])
         n_warm_up = len(forwards) if name == "gpipe" else min(ahead, len(forwards))
         n_steady = len(forwards) - n_warm_up
@@ -303,7 +305,8 @@ def timeline(schedule: Schedule) -> dict[Action, range]:
                 clock[stage] = start + (2 if does_both else 1)
                 ticks[action] = range(start, clock[stage])
         if len(ticks) == n_placed:
-            raise ValueError(f"the schedule is stuck at {[queue[0] for queue in queues if queue]}")
+            waits = [f"{q[0]} waits for {waits_for(q[0], n_chunks)}" for q in queues if q]
+            raise ValueError(f"the schedule is stuck: {'; '.join(waits)}")
     return ticks
 
 

@@ -49,11 +49,11 @@ def train(argv: Sequence[str]) -> int:
     emergency = Emergency()  # from here on, a signal such as SIGTERM only leaves a note
     with launch(argv, emergency) as job:  # reads the flags, joins the ranks and locks --out-dir
         cfg, trainer = job.cfg, Trainer(job.cfg, job.shape, job.data, job.mesh)
-        if newest := job.saver.find():
-            job.check_is_same_run(*newest)
+        if newest := job.saver.find():  # `job.saver` is a checkpoint.Checkpointer
+            job.check_is_same_run(*newest)  # another model or other data is refused
             trainer.resume(*newest)
         elif cfg.init_from or cfg.branch_from:
-            job.start_from_other_run(trainer)
+            job.start_from_other_run(trainer)  # fills the trainer from that run's checkpoint
         else:
             trainer.model.initialize(cfg.seed, cfg.init_std)
 
@@ -63,16 +63,18 @@ def train(argv: Sequence[str]) -> int:
         if evaluate_first and step == 0:
             trainer.state.consumed_valid_samples = trainer.loader.n_validation
         if newest and step >= cfg.steps and not evaluate_first:
-            return job.already_finished(trainer)
-        job.begin(trainer)
+            return job.already_finished(trainer)  # says so, and changes nothing
+        job.begin(trainer)  # prints the opening lines, and opens the logs
 
         try:
             is_complete = loop(trainer, job, emergency, evaluate_first)
         except UsageError:  # bad data, which all ranks met together, between two updates
             job.saver.emergency_save(trainer.state, *job.checkpoint_of(trainer))
             raise
+        # The last save, whether we finished or were stopped. `checkpoint_of` is `trainer.boxes()`,
+        # with a description of the run and the tokenizer's files.
         job.saver.emergency_save(trainer.state, *job.checkpoint_of(trainer))
-        return job.end(trainer, is_complete)
+        return job.end(trainer, is_complete)  # writes "finished" or "stopped" to status.json
 
 
 def loop(trainer: "Trainer", job: Job, emergency: Emergency, evaluate_first: bool) -> bool:
@@ -89,7 +91,7 @@ def loop(trainer: "Trainer", job: Job, emergency: Emergency, evaluate_first: boo
 
         if trainer.skips >= 3:  # gradients in a row that were not finite
             job.log(metrics)
-            job.fail_as_diverged(trainer.skips)
+            job.fail_as_diverged(trainer.skips)  # raises, and saves nothing
         elif evaluates_at(cfg, state.step):
             state.consumed_valid_samples += trainer.loader.n_validation
             if not evaluate_and_log(trainer, job, emergency, metrics):
@@ -144,6 +146,8 @@ class Trainer:
         net = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
         if cfg.compile:
             devices.compile_layers(net, cfg, data)
+        # A bucket is one flat buffer of a layer's weights and gradients, and a rank's share is the
+        # part that it updates: in one process, all of it. --bitwise has a bucket with exact sums.
         bucket = bitwise.make_sums_exact(net, cfg) if cfg.bitwise else parallel.Bucket
         self.data_parallel = parallel.DataParallel(net.layers, dtype, mesh.shard_weights, bucket)
         self.model, self.optimizer = net, Optimizer(cfg, self.data_parallel)
@@ -151,6 +155,7 @@ class Trainer:
         self.pipeline = parallel.Pipeline(
             net.chunks, mesh, self.data_parallel, schedule, cfg.recompute
         )
+        # These only watch the layers, and turn some mistakes of an edit into errors.
         self.pipeline.observers += edit_checks.observers(net, self.data_parallel)
 
     def step(self) -> dict[str, Any]:

@@ -254,7 +254,7 @@ def problems(cfg: Config, world: int) -> Iterator[str]:
     for *parts, whole in map(str.split, rules):
         if size[whole] % (product := math.prod(size[name] for name in parts)):
             factors = " x ".join(f"{dashed(name)} {size[name]}" for name in parts if size[name] > 1)
-            what = "the number of ranks" if whole == "ranks" else dashed(whole)
+            what = "the number of ranks that torchrun starts" if whole == "ranks" else dashed(whole)
             remedy = f"choose a divisor of that, or make it a multiple of {product}"
             yield f"{factors} does not divide {what} ({size[whole]}): {remedy}"
 

@@ -73,7 +73,7 @@ def checked_schedule(cfg: Config, n_micro: int) -> parallel.Schedule:
     try:
         parallel.timeline(schedule)
     except ValueError as error:
-        raise RunError(f"{error}: in make_schedule, put each after the one it waits for") from None
+        raise RunError(f"{error}. Change their order in make_schedule") from None
     return schedule
 
 

@@ -22,7 +22,7 @@ def refusal(*flags, world=1):
 @pytest.mark.parametrize(
     ("world", "flags", "said", "done"),
     [
-        (1, "--tp 2", "ranks (1): choose a divisor", "--tp 1"),
+        (1, "--tp 2", "torchrun starts (1): choose a divisor", "--tp 1"),
         (3, "--tp 3", "--n-head (4): choose a divisor", "--tp 1"),
         (4, "--tp 4 --n-kv-head 2", "--n-kv-head (2): choose a divisor", "--tp 2"),
         (2, "--tp 2 --seq-len 7", "multiple of 2", "--seq-len 8"),
@@ -35,7 +35,7 @@ def refusal(*flags, world=1):
         (2, "--ep 2", "give --n-expert", "--n-expert 4"),
         (2, "--ep 2 --n-expert 3", "multiple of 2", "--n-expert 4"),
         (2, "--ep 2 --etp 2 --n-expert 4", "--ep 2 x --etp 2", "--etp 1"),
-        (4, "--optimizer-instances 3", "ranks (4)", "--optimizer-instances 2"),
+        (4, "--optimizer-instances 3", "starts (4)", "--optimizer-instances 2"),
         (1, "--micro-batch-size 3", "--global-batch-size (8)", "--micro-batch-size 2"),
         (1, "--n-embd 18", "multiple of 4", "--n-embd 24"),
         (1, "--n-embd 20", "even --head-dim", "--head-dim 6"),

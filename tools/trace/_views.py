@@ -10,7 +10,7 @@ from tools.trace._recorder import Span
 from tools.trace._timeline import PASSES, Call, Timeline
 
 _FILL = {"F": "-", "B": "=", "W": "~", "data": "+", "update": "+"}
-_KEY = "F0-- forward of micro-batch 0   B0== backward   {}U++ update   ... waiting"
+_KEY = "F0-- forward of micro-batch 0   B0== backward   {}U update   +++ other work   ... waiting"
 
 
 def _label(span: Span) -> str:

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import parallel
 from support import RunError, UsageError, optimizers
 from support.config import Config, dashed, fill_in, parse_flags, problems
 from support.run_record import resolve
@@ -142,5 +143,7 @@ def verify_all(argv: list[str], compare: Callable) -> None:
             line += "".join(f"\n        {part}" for part in failure.splitlines())
             line += f"\n        repeat: {launcher} -m tools.verify {shlex.join([*argv, *words])}"
         print(line, flush=True)
+    for name in set(parallel.SCHEDULES) - {flags.get("schedule", "1f1b") for _, flags in _LAYOUTS}:
+        print(f"not run torchrun --nproc-per-node 2 -m tools.verify --pp 2 --schedule {name}")
     if failed:
         raise RunError(f"{failed} of {len(_LAYOUTS)} layouts failed: repeat the first for details")

@@ -15,6 +15,10 @@ _FORWARD_DIFFERS = (
     ". So is the loss, so the fault lies in the forward pass or the first weights: look for code "
     "that uses or mixes positions, draws random numbers, or takes a mean"
 )
+_BACKWARD_DIFFERS = (
+    ". The loss is right, so look at the backward pass or at this parameter's replicas: one that "
+    "no rank splits takes `Group(), mesh.of_whole`"
+)
 _TITLES = {
     "grads": "the gradient of",
     "weights": "the updated",
@@ -90,6 +94,8 @@ class Comparison:
                 self.failure = f"{what} is wrong at step {step}: relative error {error:.1e}"
                 if step == 1 and self.numbers["loss"] > max(self._tolerance, 1e-9):
                     self.failure += _FORWARD_DIFFERS
+                elif step == 1 and what.startswith(_TITLES["grads"]):
+                    self.failure += _BACKWARD_DIFFERS
 
 
 def what_a_resume_lost(
