@@ -145,7 +145,7 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Flags are never abbreviated, and may have underscores for dashes."""
         self.allow_abbrev = False
-        words = args and [re.sub(r"^--[\w-]+", lambda flag: dashed(flag[0][2:]), w) for w in args]
+        words = args and [re.sub(r"^--([\w-]+)(?==|$)", lambda m: dashed(m[1]), w) for w in args]
         return super().parse_known_args(words, namespace)
 
     def error(self, message: str) -> NoReturn:  # argparse's own exit would skip the error file
