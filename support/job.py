@@ -168,7 +168,9 @@ class Job:
     def end(self, trainer: Any, is_complete: bool) -> int:
         """After the last save. Returns the exit code."""
         step, ranks, folder = trainer.state.step, self.ranks, self._folder
-        reasons = ranks.together(lambda: self._watchdog.emergency.reason)
+        # All ranks of a dead launcher have to say so, and some watchdog may not have looked yet.
+        orphaned = "the launcher died" if may_restart() and os.getppid() != support.PARENT else None
+        reasons = ranks.together(lambda: self._watchdog.emergency.reason or orphaned)
         digest = self.cfg.bitwise and bitwise.digest(trainer.boxes(once=True), ranks)
         more = {"digest": digest} if digest else {}
         restart = not is_complete and should_restart(reasons, folder.launchers)

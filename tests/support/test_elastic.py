@@ -45,6 +45,20 @@ def test_only_the_loss_of_some_nodes_asks_for_a_restart(monkeypatch, reasons, re
         assert should_restart(reasons, [*"aabb"]) == (restart and allowed > 0)
 
 
+def test_a_node_is_lost_even_if_only_one_of_its_ranks_has_noticed_the_launchers_death(out):
+    patch = """
+        os.environ["TORCHELASTIC_MAX_RESTARTS"] = "3"
+        support.run_folder.this_launcher = lambda: "aab"[RANK]
+        support.job.Watchdog._check_launcher = lambda *_: None
+        def die(*_):
+            os.getppid = lambda: 0
+            RANK == 0 and emergencies[0].declare("the launcher died")
+        RANK < 2 and before(train.Trainer, "step", die, call=2)
+    """
+    assert set(start(3, out, patch=patch).wait().codes.values()) == {75}
+    assert status(out) == ("stopped", 2)
+
+
 def test_a_restart_takes_the_lock_from_a_frozen_launch_which_then_writes_nothing(out):
     def launched_by(name):
         return f"""
