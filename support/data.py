@@ -29,8 +29,8 @@ class Tokens:
     def __init__(self, sources: list[Source], cfg: Config, start: int = 0, stop: int = -1) -> None:
         if packed := next((source for source in sources if source.seq_len), None):
             for source in (source for source in sources if source.seq_len != cfg.seq_len):
-                remedy = f"use --seq-len {packed.seq_len} and data that is all packed for that"
-                raise UsageError(f"{source.path} is not packed for {cfg.seq_len} tokens: {remedy}")
+                problem = f"is packed for --seq-len {source.seq_len or 'none'}, not {cfg.seq_len}"
+                raise UsageError(f"{source.path} {problem}: prepare and train with one length")
             # A window shares its last token with the next, so the last one needs an unscored one.
             sources = [*sources, packed._replace(length=1, content=np.zeros(1, packed.dtype))]
         self._sources, self._cfg, self._start = sources, cfg, start

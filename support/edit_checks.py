@@ -24,8 +24,8 @@ _USE_CARRY = "put it in the dict batch.carry, or detach it if no gradient should
 def outline(shape: model.ModelConfig, seq_len: int) -> model.Transformer:
     """One process's model, without memory. What no layout could train or save is refused."""
     net = model.Transformer(shape, seq_len, parallel.Mesh(torch.device("meta")))
-    strays = net.state_dict().keys() - net.layers.state_dict(prefix="layers.").keys()
-    for name in strays | {name for name, x in net.named_parameters() if not hasattr(x, "shard")}:
+    strays = [name for name in net.state_dict() if not name.startswith("layers.")]
+    for name in strays + [name for name, x in net.named_parameters() if not hasattr(x, "shard")]:
         remedy = "make it in the __init__ of Embedding, Block or Head"
         raise UsageError(f"{name} was made outside the layers, so no stage would own it: {remedy}")
     for name, count in Counter(shard.name for shard in parallel.shards_of(net)).items():

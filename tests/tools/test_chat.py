@@ -200,7 +200,7 @@ def test_packing_keeps_each_conversation_in_one_window_and_counts_what_it_cuts(t
         with pytest.raises(support.UsageError, match=f"--seq-len 16, not {other}"):
             opened(folder, other)
     prepared(tmp_path, [talk(*pair) for pair in talks], out="both/c")
-    with pytest.raises(support.UsageError, match="not packed as"):
+    with pytest.raises(support.UsageError, match="none, not 16"):
         opened(tmp_path / "both", 16)
 
 

@@ -123,7 +123,7 @@ def test_bad_input_is_refused_by_its_cause(tmp_path):
     gpt2 = write_tokens(tmp_path / "other/gpt2", "llm.c 1", [1, 2, 3])
     for flags, cause in [
         ([tmp_path / "val_0.npy"], "no scored token"),
-        ([tmp_path / "val_0.npy", "--seq-len", 8], "use --seq-len 6"),
+        ([tmp_path / "val_0.npy", "--seq-len", 8], "packed for --seq-len 6"),
         ([short], "1 token"),
         ([past], "token 259"),
         ([gpt2], "tokenizer"),
