@@ -1,6 +1,7 @@
 """From a sample's number to its tokens: the splits, their order, and reading ahead."""
 
 import bisect
+import functools
 import itertools
 import math
 import os
@@ -97,6 +98,14 @@ class Data(NamedTuple):
     corpora: list[Corpus]
     tokenizer: Tokenizer
     fingerprint: dict[str, str]  # all that a resume must find unchanged
+
+    def sequences(self, splits: Sequence[Tokens | None], windows: Any, n: int) -> "Sequences":
+        """One window of n tokens from each split. In place of a split, None gives padding."""
+        rows = np.zeros((len(windows), n + 1), token_files.marked("i8"))
+        rows["token"] = -1
+        for row, tokens, window in zip(rows, splits, windows.tolist(), strict=True):
+            row[:] = tokens.read(window * n, n + 1) if tokens else row
+        return Sequences.of(rows, any(each.train.marks or each.val.marks for each in self.corpora))
 
 
 def parse_mix(text: str) -> dict[str, tuple[str | None, Fraction]]:
@@ -304,7 +313,7 @@ class Loader:
 
     def __init__(self, cfg: Config, data: Data, ranks: Ranks) -> None:
         self._cfg, self._corpora, self._ranks = cfg, data.corpora, ranks
-        self._masked = any(each.train.marks or each.val.marks for each in data.corpora)
+        self._read = functools.partial(data.sequences, n=cfg.seq_len)
         # How many windows an evaluation reads of each source, and of all of them.
         wanted = max(1, cfg.eval_tokens // cfg.seq_len) if cfg.eval_tokens else 2**63
         self.val_windows = [min(wanted, each.val.n_windows(cfg.seq_len)) for each in data.corpora]
@@ -340,14 +349,6 @@ class Loader:
         """The windows with these numbers. Those from `stop` on are padding."""
         splits = [source.val if number < stop else None for number in numbers]
         return self._when_all_have_read(self._reader.submit(self._read, splits, numbers))
-
-    def _read(self, splits: Sequence[Tokens | None], windows: np.ndarray) -> Sequences:
-        n = self._cfg.seq_len
-        rows = np.zeros((len(windows), n + 1), token_files.marked("i8"))
-        rows["token"] = -1
-        for row, tokens, window in zip(rows, splits, windows.tolist(), strict=True):
-            row[:] = tokens.read(window * n, n + 1) if tokens else row
-        return Sequences.of(rows, self._masked)
 
     def _when_all_have_read(self, reading: Future) -> Sequences:
         if any(self._ranks.vote(reading.exception() is not None)):

@@ -64,10 +64,16 @@ def inherit(cfg: Config, given: dict[str, Any], own: bool = False) -> tuple[Mode
     return shape, tokenizer
 
 
-def new_shape(cfg: Config) -> ModelConfig:
+def settle(cfg: Config, shape: ModelConfig | None, world: int) -> tuple[Config, ModelConfig]:
+    """Fill in the defaults, and check the flags. A run without an inherited `shape` gets one."""
+    for problem in config.problems(cfg := config.fill_in(cfg), world):
+        raise UsageError(problem)
     sizes = {name: getattr(cfg, name) for name in SHAPE if name != "head_dim"}
     is_usual = cfg.head_dim == cfg.n_embd / cfg.n_head
-    return ModelConfig(**sizes, head_width=None if is_usual else cfg.head_dim)
+    shape = shape or ModelConfig(**sizes, head_width=None if is_usual else cfg.head_dim)
+    cfg.head_dim = shape.head_dim
+    cfg.micro_batch_size = cfg.micro_batch_size or config.default_micro_batch(cfg, world)
+    return cfg, shape
 
 
 def resolve(given: dict[str, Any], world: int, resuming: bool = False) -> Plan:
@@ -84,9 +90,7 @@ def resolve(given: dict[str, Any], world: int, resuming: bool = False) -> Plan:
     has_own_shape = bool(own and (origin_of(own) or cfg.init_from or cfg.branch_from))
     if has_own_shape or cfg.init_from or cfg.branch_from:
         shape, tokenizer = inherit(cfg, given, has_own_shape)
-    cfg = config.fill_in(cfg)
-    for problem in config.problems(dataclasses.replace(cfg, steps=0), world):  # before any reading
-        raise UsageError(problem)
+    settle(dataclasses.replace(cfg, steps=0), shape, world)  # before any reading
     data = open_data(cfg, tokenizer)
     if cfg.epochs is not None:  # the step at which the data has been passed over so many times
         state = continued["state"] if "updates" in continued else vars(checkpoint.TrainState())
@@ -94,11 +98,7 @@ def resolve(given: dict[str, Any], world: int, resuming: bool = False) -> Plan:
         left = Fraction(str(cfg.epochs)) - order.epochs(0, state["consumed_train_samples"])
         windows = left * data.corpora[0].train.n_windows(cfg.seq_len)
         cfg.steps = state["step"] + max(0, math.ceil(windows / cfg.global_batch_size))
-    for problem in config.problems(cfg, world):
-        raise UsageError(problem)
-    shape = shape or new_shape(cfg)
-    cfg.head_dim = shape.head_dim
-    cfg.micro_batch_size = cfg.micro_batch_size or config.default_micro_batch(cfg, world)
+    cfg, shape = settle(cfg, shape, world)
     cfg.threads = continued.get("bitwise", {}).get("threads")
     devices.check_machine(cfg, shape, world)
     edit_checks.check_experts(cfg, shape)

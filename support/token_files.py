@@ -108,11 +108,11 @@ codecs.register_error("as NUL", lambda error: ("\0", error.end))
 
 
 def decode(path: Path, file: Any) -> Iterator[str]:
-    """Pieces of UTF-8, or of what a BOM names, with \\n for line ends. NULs mark binary data, so
-    they are refused, and no encoding is guessed from them."""
+    """Whole lines of UTF-8, or of what a BOM names, many at a time and ending in \\n. NULs mark
+    binary data, so they are refused, and no encoding is guessed from them."""
     encoding, line = json.detect_encoding(file.peek(4)[:4].replace(b"\0", b"?")), 1
     text = io.TextIOWrapper(file, encoding, "as NUL")
-    while piece := text.read(1 << 16):
+    while piece := text.read(1 << 16) + text.readline():
         line += piece.partition("\0")[0].count("\n")
         if "\0" in piece:
             remedy = "fix that line, or convert the file with `iconv -f ITS_ENCODING -t utf-8`"

@@ -56,9 +56,12 @@ TINY = (
 WITHOUT_DATA = TINY.split(maxsplit=2)[2]
 DENSE = "--n-kv-head 2 --tie-embeddings"
 MOE = "--n-expert 4"
+# For --bitwise: sizes that are no multiple of a vector register, and two of the loss's blocks.
+ODD = "--n-layer 2 --n-embd 24 --ffn-hidden 38 --vocab-size 2287 --qkv-bias --steps 4 --bitwise"
+ODD_BFLOAT16 = f"{ODD} {MOE} --moe-top-k 3 --tie-embeddings --dtype bfloat16"
+ODD_FLOAT32 = f"{ODD} {MOE} --moe-every 2 --optimizer muon --dtype float32"
 # Reduce-scatter and all-gather as NCCL does them. On a CPU they are made of an all-to-all.
 AS_ON_A_GPU = "parallel._has_fast_collectives = lambda x: True"
-EVERYTHING = f"{MOE} --n-layer 2 --micro-batch-size 4 --tp 4 --pp 2 --ep 2 --etp 2"
 
 # --- The harness ---------------------------------------------------------------------------------
 
@@ -69,7 +72,7 @@ ENV["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar kernels take half as long to com
 MOST_RANKS = 16  # that shared jobs have at one time
 
 PRELUDE = """
-import builtins, errno, json, os, signal, sys, threading, time
+import builtins, errno, json, os, signal, sys, threading, time, traceback
 import torch, torch.distributed as dist
 import checkpoint, model, parallel, support, train
 RANK = int(os.environ.get("RANK", 0))
@@ -93,6 +96,17 @@ def wait_for_a_stop(*_):
 
 emergencies = []
 before(checkpoint.Emergency, "__init__", emergencies.append)
+
+def at_exit(check):
+    def checked(code, leave=os._exit):
+        try:
+            check()
+        except BaseException:
+            traceback.print_exc()
+            code = 99
+        sys.stderr.flush()
+        leave(code)
+    os._exit = checked
 
 def fail(error):
     def injected_fault(*_):
@@ -329,6 +343,10 @@ def status(out):
     return content["state"], content["step"]
 
 
+def digest(out):
+    return json.loads((out / "status.json").read_text()).get("digest")
+
+
 def saved(out):
     return sorted(int(path.name[5:]) for path in (out / "checkpoints").glob("step_*"))
 
@@ -344,7 +362,7 @@ def contents(folder):
 
 def assert_same_run(out, expected, tolerance=0.0):
     """Every logged number, counter, weight and moment. With no tolerance, bit for bit."""
-    assert status(out) == status(expected)
+    assert status(out) == status(expected) and (tolerance or digest(out) == digest(expected))
     for line, wanted in zip(metrics(out), metrics(expected), strict=True):
         assert line == pytest.approx(wanted, rel=tolerance, abs=0)
     ours, theirs = checkpoint.latest(out), checkpoint.latest(expected)
@@ -446,6 +464,30 @@ def write_tokens(path, kind, tokens):
 
 def tool(name, *argv, patch=None):
     return Share(0, words(*argv), patch, entry=f"tools.{name}")
+
+
+def planned(*flags):
+    """The layouts of tools.plan, in this process."""
+    import tools.plan
+
+    result = Path(tempfile.mkdtemp(dir=SCRATCH), "plan.json")
+    tools.plan._plan(words(["--json", result], *flags))
+    return json.loads(result.read_text())
+
+
+def write_chat(path, lengths, seq_len=None):
+    """Conversations of these lengths as tools.prepare writes them, the second half of each scored.
+    With `seq_len`, each has a window to itself."""
+    rng, parts = np.random.default_rng(0), []
+    for length in lengths:
+        parts.append(part := np.zeros(seq_len or length, support.token_files.marked("<u2")))
+        part["token"][:length] = rng.integers(1, 256, length)
+        part["scored"][length // 2 : length], part["first"][0] = True, True
+    path.parent.mkdir(exist_ok=True)
+    np.save(path, np.concatenate(parts))
+    record = {"tokenizer": {"kind": "bytes", "size": 256}, "shards": [], "seq_len": seq_len}
+    path.with_name("dataset.json").write_text(json.dumps(record))
+    return path
 
 
 def new_tokenizer(folder, size):

@@ -51,20 +51,14 @@ def _sum_losses(model: Transformer, tokens: Tokens) -> tuple[float, int]:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__)
-    parser.add_argument("run", metavar="RUN_OR_CHECKPOINT")
-    parser.add_argument(
-        "--data", required=True, nargs="+", type=Path, metavar="PATH", help="text or tokens"
-    )
-    parser.add_argument("--seq-len", type=int, help="(default: the run's, or packed data's own)")
-    parser.add_argument("--token-dtype", choices=["uint16", "uint32"], help="as for train.py")
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the result there too")
-    args = parser.parse_args(argv)
-    if args.seq_len is not None and args.seq_len < 1:
-        raise UsageError(f"--seq-len is {args.seq_len}, but must be at least 1")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        raise UsageError(f"cannot write {args.json}: give --json a file in a folder that exists")
-    return args
+    add, length = parser.add_argument, cli.within(int, 1)
+    add("run", metavar="RUN_OR_CHECKPOINT")
+    add("--data", required=True, nargs="+", type=Path, metavar="PATH", help="text or tokens")
+    add("--seq-len", type=length, help="(default: the run's, or packed data's own)")
+    add("--token-dtype", choices=["uint16", "uint32"], help="as for train.py")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--json", type=cli.new_file, metavar="FILE", help="write the result there too")
+    return parser.parse_args(argv)
 
 
 def _protect_inputs(args: argparse.Namespace, files: list[Path], path: Path) -> None:
@@ -117,10 +111,8 @@ def _evaluate(argv: Sequence[str]) -> None:
         raise UsageError(f"{args.data[0]} has no scored token: give data with answers in it")
     loss, step = total / count, manifest["state"]["step"]
     perplexity = math.exp(min(loss, 700))  # past that it overflows, and JSON has no infinity
-    print(
-        f"loss {loss:.6f}  perplexity {perplexity:.6g}  "
-        f"({count:,} tokens in windows of {seq_len}, at step {step})"
-    )
+    extent = f"{count:,} tokens in windows of {seq_len}, at step {step}"
+    print(f"loss {loss:.6f}  perplexity {perplexity:.6g}  ({extent})")
     if args.json:
         result = {"loss": loss, "perplexity": perplexity, "tokens": count}
         cli.write_json(args.json, result | {"seq_len": seq_len, "step": step})

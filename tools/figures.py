@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-import matplotlib
 import numpy as np
 import torch
 from matplotlib import pyplot as plt
@@ -20,6 +19,12 @@ from tools import bench
 from tools._common import cli
 
 _BLUE, _ORANGE, _GREEN, _PURPLE, _GREY = "#3b78b5", "#d9822b", "#3d9970", "#8e6bb3", "#777777"
+
+
+def _with_legend(figure: Any, labels: dict[str, str], where: str) -> Any:
+    handles = [Patch(color=colour, label=text) for colour, text in labels.items()]
+    figure.legend(handles=handles, loc=where, ncols=len(labels), frameon=False)
+    return figure
 
 
 def _schedules() -> Any:
@@ -38,10 +43,8 @@ def _schedules() -> Any:
         panel.set_title(f"{name}: idle for {idle:.0%} of the step", loc="left")
         panel.set(yticks=range(4), ylabel="stage", ylim=(3.5, -0.5))
     panels[-1].set_xlabel("time, in forward passes of a stage (pale: a stage's second chunk)")
-    labels = "forward", "backward", "weight gradient, postponed"
-    handles = [Patch(color=c, label=text) for c, text in zip(colours.values(), labels, strict=True)]
-    figure.legend(handles=handles, loc="outside upper right", ncols=3, frameon=False)
-    return figure
+    labels = {_BLUE: "forward", _ORANGE: "backward", _GREEN: "weight gradient, postponed"}
+    return _with_legend(figure, labels, "outside upper right")
 
 
 def _layout() -> Any:
@@ -51,17 +54,14 @@ def _layout() -> Any:
     shown = [name for name in shown if not name.endswith((".key", ".value", ".gate", ".down"))]
     figure, panels = plt.subplots(1, 8, figsize=(10, 4.8), sharey=True, layout="constrained")
     for rank, panel in enumerate(panels):
-        layout = Config(tp=2, pp=2, ep=2)
-        mesh = parallel.build_mesh(layout, rank, 8, torch.device("meta"), tuple)
+        mesh = parallel.build_mesh(Config(tp=2, pp=2, ep=2), rank, 8, torch.device("meta"), tuple)
         layers = Transformer(shape, 8, mesh).layers
         panel.barh(range(len(shown)), 1, color="#eeeeee")
         for share in parallel.DataParallel(layers, torch.float32, False, parallel.Bucket).shares:
             shard, size = share.shard, math.prod(share.shard.shape)
             if shard.name in shown:
-                row = shown.index(shard.name)
-                panel.barh(
-                    row, shard.param.numel() / size, left=shard.start / size, color="#a9c8e8"
-                )
+                row, held = shown.index(shard.name), shard.param.numel()
+                panel.barh(row, held / size, left=shard.start / size, color="#a9c8e8")
                 panel.barh(row, len(share.weights) / size, left=share.start / size, color=_BLUE)
         where = f"pp {mesh.pp.rank}, dp {mesh.dp.rank}\ntp {mesh.tp.rank}, ep {mesh.ep.rank}"
         panel.set_title(f"rank {rank}\n{where}", size=9)
@@ -69,9 +69,7 @@ def _layout() -> Any:
         panel.set(ylim=(len(shown) - 0.5, -0.5), frame_on=False)
         panel.tick_params(length=0, labelsize=9)
     labels = {"#a9c8e8": "rows that it holds", _BLUE: "of those, what it updates and saves"}
-    handles = [Patch(color=colour, label=text) for colour, text in labels.items()]
-    figure.legend(handles=handles, loc="outside lower right", ncols=2, frameon=False)
-    return figure
+    return _with_legend(figure, labels, "outside lower right")
 
 
 def _losses(scratch: Path, *launches: tuple[int, str]) -> np.ndarray:
@@ -123,9 +121,7 @@ def _race(results: Path) -> Any:
             panel.plot(run["seconds"], run["val_loss"], "o", c=colour, mec="black")
     panel.axhline(1.88, c=_GREY, ls="--", lw=1, label="1.88")
     panel.set(xlabel="seconds since the process started", xlim=0, ylim=(1.6, 2.8))
-    panel.set_title(
-        "Training loss (mean of 20 steps); dots are validation loss at exit", loc="left"
-    )
+    panel.set_title("Training loss (mean of 20 steps); dots are validation loss", loc="left")
     panel.legend(frameon=False)
     return figure
 
@@ -141,7 +137,7 @@ def _draw() -> None:
         figures["race"] = lambda: _race(args.json)
     if not set(args.names) <= set(figures):
         raise UsageError(f"choose among {', '.join(figures)}; `race` needs --json")
-    matplotlib.use("agg")
+    plt.switch_backend("agg")
     plt.rcParams |= {"axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 11}
     args.out.mkdir(exist_ok=True)
     for name in args.names or figures:

@@ -17,36 +17,17 @@ from tools._common import cli, eos_tokens, loading, tokenizing
 from tools._common.loading import load_model
 
 
-def _next_logits(model: Transformer, tokens: list[int], cache: dict | None) -> torch.Tensor:
-    """The model is out of training mode only for this call: its owner may train it in between."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        return model(torch.tensor([tokens], device=next(model.parameters()).device), cache)[0, -1]
-    finally:
-        for module in training:
-            module.training = True
-
-
 def generate(
-    model: Transformer,
-    prompt: list[int],
-    *,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    seed: int = 0,
-    vocab_size: int | None = None,  # tokens past it only pad the model's table
-    use_cache: bool = True,
+    model: Transformer, prompt: list[int], size: int, temperature: float, top_k: int, seed: int
 ) -> Iterator[int]:
-    """Tokens without end. When the context is full, its older half is dropped: dropping one token
-    at a time would outdate the cache at every step."""
+    """Tokens without end, all below `size`: a model's other rows only pad its table. When the
+    context is full, its older half is dropped, as dropping one token would outdate the cache."""
+    device = next(model.parameters()).device
     generator = torch.Generator().manual_seed(seed)
     context, cache = prompt[-model.seq_len :], {}  # type: list[int], dict
     while True:
-        unseen = context[-1:] if cache else context
-        logits = _next_logits(model, unseen, cache if use_cache else None)
-        logits = logits[:vocab_size].cpu().double()
+        unseen = torch.tensor([context[-1:] if cache else context], device=device)
+        logits = model(unseen, cache)[0, -1, :size].cpu().double()
         logits, tokens = logits.topk(min(top_k or len(logits), len(logits)))
         if temperature == 0:
             token = int(tokens[0])
@@ -61,9 +42,7 @@ def generate(
 
 def _chat_prompt(tokenizer: Tokenizer, system: str | None, question: str) -> list[int]:
     if not tokenizing.chat_template(tokenizer):
-        raise UsageError(
-            f"{tokenizer} has no chat template: leave out --chat, or give a --tokenizer with one"
-        )
+        raise UsageError(f"{tokenizer} has no chat template: give a --tokenizer with one")
     messages = [] if system is None else [{"role": "system", "content": system}]
     messages.append({"role": "user", "content": question})
     renderer = tokenizing.chat_tokenizer(tokenizer)
@@ -78,22 +57,18 @@ def _chat_prompt(tokenizer: Tokenizer, system: str | None, question: str) -> lis
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("run", help="a run's folder, or a checkpoint's")
-    parser.add_argument("--prompt", default="", help="the text to go on from")
-    parser.add_argument("--chat", action="store_true", help="answer --prompt, as a user's message")
-    parser.add_argument("--system", help="the system message, for --chat")
-    parser.add_argument("--max-tokens", type=int, default=400, help="stop after this many")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy")
-    parser.add_argument("--top-k", type=int, default=50, help="0 is every token")
-    parser.add_argument("--seed", type=int, default=0, help="of the random choices")
-    parser.add_argument("--tokenizer", help="a name or a path, if the run's data named none")
-    parser.add_argument(
-        "--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: cuda if it works"
-    )
+    add, count = parser.add_argument, cli.within(int, 0)
+    add("run", help="a run's folder, or a checkpoint's")
+    add("--prompt", default="", help="the text to go on from")
+    add("--chat", action="store_true", help="answer --prompt, as a user's message")
+    add("--system", help="the system message, for --chat")
+    add("--max-tokens", type=count, default=400, help="stop after this many")
+    add("--temperature", type=cli.within(float, 0), default=0.8, help="0 is greedy")
+    add("--top-k", type=count, default=50, help="0 is every token")
+    add("--seed", type=count, default=0, help="of the random choices")
+    add("--tokenizer", help="a name or a path, if the run's data named none")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: cuda if it works")
     args = parser.parse_args(argv)
-    for name in ("max_tokens", "temperature", "top_k", "seed"):
-        if not 0 <= getattr(args, name) < 2**63:
-            raise UsageError(f"--{name.replace('_', '-')} must be at least 0 and below 2^63")
     if args.chat and not args.prompt:
         raise UsageError("--chat needs something to answer: give --prompt")
     if args.system is not None and not args.chat:
@@ -105,38 +80,26 @@ def _sample(argv: Sequence[str]) -> None:
     args = _parse(argv)
     with checkpoint.reading(args.run) as path:
         manifest = checkpoint.read_manifest(path)
-        tokenizer = (
-            tokenizing.find(args.tokenizer) if args.tokenizer else tokenizing.of_checkpoint(path)
-        )
+        tokenizer = tokenizing.find(args.tokenizer or str(path))
         codec = tokenizing.Codec(tokenizer)
         if args.chat:
             prompt = _chat_prompt(tokenizer, args.system, args.prompt)
         else:
             prompt = codec.encode(args.prompt)
         if max(prompt) >= (size := manifest["model"]["vocab_size"]):
-            raise UsageError(
-                f"the prompt has token {max(prompt)} of {tokenizer}, and the model has only {size} "
-                "tokens: change --prompt, or give the --tokenizer of the run's data"
-            )
+            problem = f"the prompt has token {max(prompt)}, and the model only {size} tokens"
+            raise UsageError(f"{problem}: change it, or give the --tokenizer of the run's data")
         model = load_model(path, loading.choose_device(args.device))
     if args.tokenizer and codec.size > size:
         cli.warn(f"{tokenizer} has {codec.size} tokens, and the model only {size}")
     if len(prompt) > model.seq_len:
         cli.warn(f"the model sees only the last {model.seq_len} tokens")
-    tokens = generate(
-        model,
-        prompt,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        seed=args.seed,
-        vocab_size=codec.size,
-    )
+    tokens = generate(model, prompt, codec.size, args.temperature, args.top_k, args.seed)
     ends = eos_tokens.Ends(tokenizer, loading.imported(manifest)).all()
     tokens = itertools.takewhile(lambda token: token not in ends, tokens)
     pieces = codec.decode(prompt, itertools.islice(tokens, args.max_tokens))
     for text in itertools.chain(["" if args.chat else args.prompt], pieces, ["\n"]):
-        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
-        sys.stdout.buffer.flush()
+        print(text, end="", flush=True)
 
 
 def main() -> NoReturn:

@@ -1,6 +1,5 @@
-"""Any number of replicas gives the same run, and with --bitwise the same bits."""
+"""What --bitwise remembers, refuses and costs. Its layouts are in test_layouts.py."""
 
-import json
 import os
 import random
 import re
@@ -13,13 +12,14 @@ import torch
 import checkpoint
 import parallel
 from harness import (
-    AS_ON_A_GPU,
-    DENSE,
     MOE,
+    ODD_BFLOAT16,
+    ODD_FLOAT32,
     TINY,
     Share,
     assert_same_run,
     calm,
+    digest,
     metrics,
     n_parameters,
     on_meta,
@@ -36,33 +36,7 @@ from support import bitwise
 from support.config import Config, fill_in, parse_flags, problems
 from support.logs import describe_layout
 
-# Sizes that are no multiple of a vector register, and a vocabulary of two of the loss's blocks.
-ODD = "--n-layer 2 --n-embd 24 --ffn-hidden 38 --vocab-size 2287 --qkv-bias --steps 4 --bitwise"
-BFLOAT16 = f"{ODD} {MOE} --moe-top-k 3 --tie-embeddings --dtype bfloat16"
-FLOAT32 = f"{ODD} {MOE} --moe-every 2 --optimizer muon --dtype float32"
-LARGE_MATMULS = f"{ODD} --n-layer 1 --n-embd 256 --ffn-hidden 2050 --seq-len 256 --steps 2"
-
-
-def digest(out):
-    return json.loads((out / "status.json").read_text())["digest"]
-
-
 # --- Any number of replicas ----------------------------------------------------------------------
-
-
-@pytest.mark.parametrize(
-    ("ranks", "shape", "layout"),
-    [
-        pytest.param(3, MOE, "", marks=quick),
-        (3, MOE, "--micro-batch-size 4 --shard-weights"),  # one rank has no micro-batch
-        (6, MOE, "--pp 2 --schedule zero-bubble --micro-batch-size 2"),
-        (6, MOE, "--tp 2 --ep 2 --recompute"),
-        (6, DENSE, "--cp 2 --optimizer-instances 3"),
-        (4, DENSE, "--pp 2 --schedule interleaved --micro-batch-size 8"),
-    ],
-)
-def test_replicas_that_do_not_divide_the_batch_give_the_same_run(out, ranks, shape, layout):
-    assert_same_run(run(ranks, out, shape, layout), calm(0, shape), 1e-9)
 
 
 @quick
@@ -84,33 +58,15 @@ def test_the_default_micro_batch_wastes_little_and_the_rest_is_stated():
 # --- The same bits -------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize(
-    ("flags", "ranks", "layout"),
-    [
-        pytest.param(BFLOAT16, 3, "", marks=quick),
-        (BFLOAT16, 4, "--pp 2 --ep 2 --schedule zero-bubble --recompute --shard-weights"),
-        (BFLOAT16, 4, "--ep 4 --optimizer-instances 2"),
-        (f"{BFLOAT16} --seq-len 64", 3, "--recompute"),
-        (f"{LARGE_MATMULS} --dtype float32", 3, "--shard-weights"),
-        (FLOAT32, 6, "--pp 2 --schedule gpipe --optimizer-instances 3"),
-        (FLOAT32, 4, "--ep 2 --shard-weights --optimizer-instances 2"),
-    ],
-)
-def test_a_layout_gives_the_bits_of_one_process(out, flags, ranks, layout):
-    run(ranks, out, flags, layout, patch=AS_ON_A_GPU if "--shard-weights" in layout else None)
-    assert_same_run(out, calm(0, flags))
-    assert digest(out) == digest(calm(0, flags))
-
-
 def test_what_cuts_up_a_micro_batch_is_remembered_and_all_else_may_change(out):
     cuts = "--tp 2 --etp 2 --micro-batch-size 2"
-    left_open = re.sub(r"--bitwise|--dtype \w+", "", f"{TINY} {FLOAT32}")
-    run(2, out, FLOAT32, cuts, "--stop-after 2")
+    left_open = re.sub(r"--bitwise|--dtype \w+", "", f"{TINY} {ODD_FLOAT32}")
+    run(2, out, ODD_FLOAT32, cuts, "--stop-after 2")
     job = Share(4, words(left_open, ["--out-dir", out], "--ep 2")).succeeds()
-    assert_same_run(out, calm(2, FLOAT32, cuts))
+    assert_same_run(out, calm(2, ODD_FLOAT32, cuts))
     assert "WARNING" not in job.output
 
-    output = start(0, out, FLOAT32, "--steps 5 --tp 1 --etp 1").succeeds().output
+    output = start(0, out, ODD_FLOAT32, "--steps 5 --tp 1 --etp 1").succeeds().output
     assert [flag in output.split("WARNING", 1)[1] for flag in ("--tp", "--cp")] == [True, False]
 
 
@@ -144,9 +100,9 @@ def test_the_digest_changes_with_any_bit_place_or_name_and_not_with_the_cut():
     others = [of(("b", (8,), 0, x)), of(("a", (8,), 0, x.flip(0))), of(("a", (8,), 0, nudged))]
     assert len({whole, *others}) == 4
 
-    saved = checkpoint.read_tensors(checkpoint.latest(calm(0, BFLOAT16)))
+    saved = checkpoint.read_tensors(checkpoint.latest(calm(0, ODD_BFLOAT16)))
     assert of(*((name, x.shape, 0, x.flatten()) for name, x in saved.items())) == digest(
-        calm(0, BFLOAT16)
+        calm(0, ODD_BFLOAT16)
     )
 
 
@@ -160,10 +116,10 @@ def test_a_gradient_past_the_exact_range_is_skipped_alike_in_every_layout(out):
         before(train.Trainer, "step", spike)
         before(model.Head, "forward", add_spike)
     """
-    job = start(3, out, FLOAT32, patch=patch).succeeds()
+    job = start(3, out, ODD_FLOAT32, patch=patch).succeeds()
     assert "--bitwise" in job.output.split("WARNING")[1]
     assert [line.get("skipped") for line in metrics(out)] == [None, True, None, None]
-    assert_same_run(out, run(0, out.with_name("alone"), FLOAT32, patch=patch))
+    assert_same_run(out, run(0, out.with_name("alone"), ODD_FLOAT32, patch=patch))
 
 
 EXPERT_BIAS = """
@@ -193,7 +149,7 @@ EXPERT_BIAS = """
     ids=["a plain parameter in an expert", "senders in one graph", "the loss in float32"],
 )
 def test_verify_compares_bits_and_catches_one_sum_that_is_not_exact(layout, patch, passes):
-    job = Share(2, words(TINY, FLOAT32, layout), patch, "tools.verify").wait()
+    job = Share(2, words(TINY, ODD_FLOAT32, layout), patch, "tools.verify").wait()
     assert (job.code, "is wrong at step" in job.error) == (not passes, not passes), job.output
 
 

@@ -92,9 +92,7 @@ def test_sampling_says_what_was_learned(runs, model):
     assert subprocess.check_output(command, cwd=ROOT, env=env, text=True) == "12 squared is \n"
 
     net, prompt = sample.load_model(out, DEVICE), list(b"12 squ")
-    for use_cache in True, False:
-        tokens = sample.generate(net, prompt, temperature=0, use_cache=use_cache)
-        assert bytes(itertools.islice(tokens, 8)) == b"ared is "
+    assert bytes(itertools.islice(sample.generate(net, prompt, 256, 0, 0, 0), 8)) == b"ared is "
     here = net(torch.tensor([prompt], device=DEVICE)).cpu()
     assert torch.allclose(here, sample.load_model(out)(torch.tensor([prompt])), atol=0.05)
 

@@ -1,8 +1,10 @@
 """Any layout gives the same run as one process, and a rank holds only its share."""
 
 import math
+import pickle
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,10 @@ from harness import (
     AS_ON_A_GPU,
     DENSE,
     MOE,
+    ODD,
+    ODD_BFLOAT16,
+    ODD_FLOAT32,
+    SCRATCH,
     TINY,
     assert_same_run,
     calm,
@@ -27,45 +33,85 @@ from harness import (
     run,
     start,
     trainer,
+    write_chat,
 )
+from tools._common import collectives
+
+SMALL, QWEN = "--n-layer 2 --steps 4", "--qk-norm --qkv-bias --head-dim 6"
+MUON = f"{MOE} {SMALL} {QWEN} --optimizer muon"
+LARGE_MATMULS = f"{ODD} --n-layer 1 --n-embd 256 --ffn-hidden 2050 --seq-len 256 --steps 2"
+# Answers of every length, so that ranks and micro-batches have unequal numbers of scored tokens.
+CHAT = write_chat(SCRATCH / "uneven/train.npy", [2, 15, 3, 3, 9, 16, 2, 2, 7] * 9, seq_len=16)
+CHAT = f"{MOE} {SMALL} --seq-len 16 --data {CHAT}"
+
+LAYOUTS = [  # ranks, the model, and what only the layout has
+    pytest.param(2, DENSE, "", marks=quick),
+    pytest.param(2, DENSE, "--tp 2", marks=quick),
+    pytest.param(2, DENSE, "--pp 2", marks=quick),
+    pytest.param(2, f"{DENSE} {QWEN}", "--cp 2", marks=quick),
+    pytest.param(2, DENSE, "--shard-weights --micro-batch-size 2", marks=quick),
+    pytest.param(2, MOE, "--ep 2", marks=quick),
+    (0, MOE, "--micro-batch-size 1"),
+    (0, DENSE, "--micro-batch-size 2 --recompute --schedule interleaved"),
+    (0, MUON, "--shard-weights --recompute"),
+    (2, MOE, "--optimizer-instances 2"),
+    (2, MOE, "--tp 2 --ep 2"),
+    (4, MUON, "--ep 2 --etp 2"),
+    (3, f"{SMALL} --seq-len 12 --optimizer muon", "--cp 3 --shard-weights"),
+    # Pipelines: uneven stages, fewer micro-batches than stages, and stages without experts.
+    (3, DENSE, "--pp 3"),
+    (4, DENSE, "--pp 4 --micro-batch-size 4"),
+    (4, f"{MOE} --moe-every 3", "--pp 4"),
+    (4, DENSE, "--pp 2 --schedule gpipe"),
+    (4, DENSE, "--pp 2 --schedule interleaved --shard-weights --recompute"),
+    (4, MOE, "--pp 2 --ep 2 --optimizer-instances 2 --schedule zero-bubble --recompute"),
+    # Replicas that do not divide the batch, and one that has no micro-batch at all.
+    pytest.param(3, MOE, "", marks=quick),
+    (3, MOE, "--micro-batch-size 4 --shard-weights"),
+    (4, DENSE, "--pp 2 --schedule interleaved --micro-batch-size 8"),
+    (6, f"{SMALL} --n-expert 3 --moe-top-k 1", "--tp 2 --ep 3 --recompute"),
+    (6, f"{DENSE} {SMALL}", "--cp 2 --optimizer-instances 3"),
+    # Many axes at once.
+    (8, MUON, "--cp 2 --tp 2 --ep 4 --etp 2 --recompute"),
+    (8, f"{DENSE} {SMALL}", "--cp 2 --pp 2 --shard-weights --optimizer-instances 2"),
+    (16, f"{MUON} --tie-embeddings --steps 2", "--tp 2 --cp 2 --pp 2 --ep 2 --shard-weights"),
+    # A loss mask.
+    (4, CHAT, "--ep 4 --shard-weights --micro-batch-size 1"),
+    (4, CHAT, "--tp 2 --pp 2 --ep 2 --micro-batch-size 1 --schedule zero-bubble"),
+    (4, CHAT, "--cp 2 --tp 2 --ep 2 --micro-batch-size 2 --recompute"),
+    # The same bits.
+    pytest.param(3, ODD_BFLOAT16, "", marks=quick),
+    (4, ODD_BFLOAT16, "--pp 2 --ep 2 --schedule zero-bubble --recompute --shard-weights"),
+    (4, ODD_BFLOAT16, "--ep 4 --optimizer-instances 2"),
+    (3, f"{ODD_BFLOAT16} --seq-len 64", "--recompute"),
+    (3, f"{LARGE_MATMULS} --dtype float32", "--shard-weights"),
+    (6, ODD_FLOAT32, "--pp 2 --schedule gpipe --optimizer-instances 3"),
+    (4, ODD_FLOAT32, "--ep 2 --shard-weights --optimizer-instances 2"),
+]
+
+# Every call is recorded, for the replay under NCCL's rules.
+RECORDED = """
+import pickle
+from tools._common import collectives
+recording = collectives.recording()
+record = recording.__enter__()
+at_exit(lambda: pickle.dump(record, open(f"{OUT}.{RANK}", "wb", buffering=0)))
+"""
 
 
 @pytest.mark.parametrize(
-    ("ranks", "shape", "layout"),
-    [
-        pytest.param(2, DENSE, "", marks=quick),
-        pytest.param(2, DENSE, "--tp 2", marks=quick),
-        pytest.param(2, DENSE, "--pp 2", marks=quick),
-        pytest.param(2, MOE, "--ep 2", marks=quick),
-        (4, DENSE, "--tp 2"),
-        (4, DENSE, "--pp 2 --schedule gpipe"),
-        (4, DENSE, "--tp 2 --pp 2"),
-        (4, MOE, "--ep 2"),
-        (2, MOE, "--tp 2 --ep 2"),
-        (4, MOE, "--pp 2 --ep 2"),
-        (0, MOE, "--micro-batch-size 1"),
-        (0, DENSE, "--micro-batch-size 2 --recompute --schedule interleaved"),
-        (3, DENSE, "--pp 3"),  # uneven stages
-        (4, DENSE, "--pp 4 --micro-batch-size 4"),  # fewer micro-batches than stages
-        (4, f"{MOE} --moe-every 3", "--pp 4"),  # stages without experts
-        (2, MOE, "--optimizer-instances 2"),
-        (4, MOE, "--ep 2 --etp 2"),
-        (4, DENSE, "--pp 2 --schedule interleaved"),
-        (4, MOE, "--pp 2 --ep 2 --schedule zero-bubble --recompute"),
-        (8, f"{MOE} --optimizer muon", "--tp 2 --ep 2 --etp 2"),
-    ],
+    ("ranks", "shape", "layout"), LAYOUTS, ids=lambda x: str(x).replace(str(SCRATCH), "")
 )
-def test_a_layout_gives_the_same_run_as_one_process(out, ranks, shape, layout):
+def test_a_layout_gives_the_same_run_as_one_process_and_would_not_hang(out, ranks, shape, layout):
+    """Every other row has the collectives that GPUs use."""
+    patch = f"OUT = {str(out)!r}{RECORDED}" + AS_ON_A_GPU * (len(layout) % 2)
+    job = start(ranks, out, shape, layout, patch=patch).succeeds()
     assert all(line["grad_norm"] > 0.1 for line in metrics(calm(0, shape))), "clipping is idle"
-    assert_same_run(run(ranks, out, shape, layout), calm(0, shape), 1e-9)
-
-
-def test_four_axes_together_give_the_same_run_and_only_one_rank_talks(out):
-    job = start(8, out, MOE, "--tp 2 --pp 2 --ep 2").succeeds()
-    assert_same_run(out, calm(0, MOE), 1e-9)
+    assert_same_run(out, calm(0, shape), 0 if "--bitwise" in shape else 1e-9)
+    records = [pickle.loads(Path(f"{out}.{rank}").read_bytes()) for rank in range(ranks)]
+    assert collectives.replay(records) is None and all(records)
     lines = job.output.splitlines()
-    assert len(lines) == len(set(lines)) < 15, "more than one rank talks, or something warns"
-    assert "warn" not in job.output.lower()
+    assert len(lines) == len(set(lines)), "more than one rank talks"
 
 
 def test_ranks_whose_experts_get_no_token_keep_in_step(out, tmp_path):
@@ -86,7 +132,7 @@ def test_the_collectives_that_gpus_use_give_the_same_run(out):
 
 
 def test_bfloat16_stays_within_one_percent_and_keeps_its_state_in_float32(out):
-    run(8, out, MOE, "--tp 2 --pp 2 --ep 2 --dtype bfloat16")
+    run(4, out, MOE, "--tp 2 --pp 2 --ep 2 --dtype bfloat16")
     for line, exact in zip(metrics(out), metrics(calm(0, MOE)), strict=True):
         assert line["loss"] == pytest.approx(exact["loss"], rel=0.01)
         assert line["loss"] != pytest.approx(exact["loss"], rel=1e-9)

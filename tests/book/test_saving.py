@@ -54,10 +54,10 @@ def hook(name, args):
     if "sync" in name:
         synced[os.fstat(args[0]).st_ino] = content(pathlib.Path(f"/proc/self/fd/{args[0]}"))
 
-def end(*_):
+def end():
     hook("end", ())
     pathlib.Path(OUT).with_name("moments").write_bytes(pickle.dumps(moments))
-before(support.job.Job, "end", end)
+at_exit(end)
 """
 
 
@@ -105,10 +105,10 @@ def test_a_power_cut_at_any_call_leaves_whole_checkpoints_and_never_loses_the_ne
 def test_a_kill_at_any_call_of_a_save_loses_nothing_that_was_saved(out, rank, call):
     flags = f"{MOE} --save-every 2 --keep-last 1"
     hook = f"""
-calls, steps = [], []
-before(checkpoint.Checkpointer, "save", lambda saver, *_: (saver.wait(), steps.append(1)))
+calls, drafts = [], set()
+before(os, "mkdir", lambda path, *_: "step_" in str(path) and drafts.add(str(path)))
 def hook(*_):
-    calls.extend([1] * (len(steps) == 2))
+    calls.extend([1] * (len(drafts) == 2))
     if (RANK, len(calls)) == {rank, call + 1}:
         send(signal.SIGKILL)()
 """

@@ -1,4 +1,4 @@
-"""Context parallelism and sharded weights: the same run, in the memory and traffic promised."""
+"""Context parallelism and sharded weights: the work and the memory that they promise."""
 
 import json
 import shutil
@@ -10,12 +10,9 @@ import torch.nn.functional as F
 import model
 import parallel
 from harness import (
-    AS_ON_A_GPU,
     DENSE,
-    MOE,
     ROOT,
     TINY,
-    Share,
     assert_same_run,
     calm,
     metrics,
@@ -23,47 +20,17 @@ from harness import (
     plan,
     quick,
     run,
-    words,
 )
-
-QWEN = "--qk-norm --qkv-bias --head-dim 6"
-
-
-@pytest.mark.parametrize(
-    ("ranks", "flags"),
-    [
-        pytest.param(2, f"{DENSE} {QWEN} --cp 2", marks=quick),
-        pytest.param(2, f"{DENSE} --shard-weights --micro-batch-size 2", marks=quick),
-        (0, f"{MOE} --shard-weights --recompute --optimizer muon"),
-        (3, "--cp 3 --seq-len 12 --shard-weights --optimizer muon"),
-        (8, f"{MOE} {QWEN} --cp 2 --tp 2 --ep 4 --etp 2 --optimizer muon --recompute"),
-        (8, f"{DENSE} --cp 2 --pp 2 --shard-weights --optimizer-instances 2 --schedule gpipe"),
-        (4, f"{DENSE} --n-layer 4 --pp 2 --shard-weights --schedule interleaved --recompute"),
-        (
-            8,
-            f"{MOE} --n-layer 4 --moe-every 2 --tie-embeddings --pp 2 --tp 2 --ep 2 "
-            "--shard-weights --schedule zero-bubble --optimizer muon --micro-batch-size 1",
-        ),
-    ],
-)
-def test_each_combination_passes_verify_and_its_replay(ranks, flags):
-    Share(ranks, words(TINY, "--n-layer 2", flags), AS_ON_A_GPU, "tools.verify").succeeds()
-
-
-def test_all_five_axes_and_sharded_weights_give_the_same_run_as_one_process(out):
-    flags = f"{MOE} --n-layer 2 --tie-embeddings --steps 3"
-    layout = "--tp 2 --cp 2 --pp 2 --ep 2 --shard-weights --schedule zero-bubble"  # and dp 2
-    assert_same_run(run(16, out, flags, layout), calm(0, flags), 1e-9)
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 def test_whole_blocks_compile_once_and_without_a_break_under_sharded_weights(out):
     patch = """
         from torch._dynamo.utils import counters
-        def count(*_):
+        def count():
             # A block in training and in evaluation, the last norm likewise, and the loss's pieces.
             assert not counters["graph_break"] and 0 < counters["stats"]["unique_graphs"] <= 7
-        before(support.job.Job, "end", count)
+        at_exit(count)
     """
     run(0, out, DENSE, "--shard-weights --compile", patch=patch)  # test_gpu_paths.py: 2 ranks
     assert_same_run(out, calm(0, DENSE), 1e-9)
@@ -135,56 +102,6 @@ def test_float32_attention_off_the_cpu_gets_no_grouped_heads(monkeypatch):
         q, k = (torch.empty(1, heads, 4, 8, dtype=dtype, device="meta") for heads in (4, 2))
         model.causal_attention(q, k, k)
     assert [(a[1].shape[1], k["enable_gqa"]) for a, k in calls] == [(4, False), (2, True)]
-
-
-def test_each_new_axis_moves_the_bytes_that_its_formula_says(tmp_path):
-    def traffic(ranks, flags):
-        patch = f"""
-            import tools.verify
-            def keep(report):
-                json.dump(report.bytes_per_step, open({str(tmp_path / "bytes")!r}, "w"))
-            tools.verify._show = keep
-        """
-        Share(ranks, words(TINY, shape, flags), patch, "tools.verify").succeeds()
-        return {axis: n // 8 for axis, n in json.loads((tmp_path / "bytes").read_text()).items()}
-
-    shape = "--n-layer 2 --n-kv-head 2"
-    tokens, layers, kv_width, table = 8 * 8, 2, 2 * 4, 259 * 16
-    weights, head = n_parameters(plan(TINY, shape).shape), table + 16
-    moved = traffic(4, "--cp 4")
-    assert (moved["cp"], moved["dp"]) == (3 * 4 * layers * tokens * kv_width, 2 * 3 * weights)
-    moved = traffic(4, "--shard-weights --micro-batch-size 1")  # 2 micro-batches
-    assert moved["dp"] == 3 * (2 * (3 * weights - head - table) + table)
-
-
-def test_matrices_are_gathered_in_two_bytes_and_give_the_same_run(tmp_path):
-    patch = f"""
-        from tools._common import collectives
-        {AS_ON_A_GPU}
-        step = train.Trainer.step
-        def recorded(*args):
-            with collectives.recording() as record:
-                result = step(*args)
-            gathers = [op for ops in record for op in ops if op.kind == "all_gather"]
-            sent = sum(sum(op.bytes_to(RANK).values()) for op in gathers)
-            json.dump(sent, open({str(tmp_path)!r} + f"/sent{{RANK}}", "w"))
-            return result
-        train.Trainer.step = recorded
-    """
-
-    def sent():
-        return sum(json.loads((tmp_path / f"sent{rank}").read_text()) for rank in range(2))
-
-    shape = "--n-layer 2 --dtype bfloat16 --micro-batch-size 4 --steps 3 --eval-every 0"
-    run(2, tmp_path / "zero3", shape, "--shard-weights", patch=patch)
-    table, norm, block = 259 * 16, 16, 16 * (4 * 16 + 3 * 32)
-    twice = 2 * (2 * block + 4 * 2 * norm) + 4 * table  # the head stays for its backward pass
-    assert sent() == 2 * twice + 2 * table + 4 * norm
-
-    run(2, tmp_path / "zero1", shape, patch=patch)
-    assert sent() == 2 * (2 * block + table) + 4 * (table + 5 * norm)
-    losses = [[step["loss"] for step in metrics(tmp_path / name)] for name in ("zero1", "zero3")]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 def peak_tensors(tmp_path, ranks, flags):

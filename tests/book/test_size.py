@@ -1,4 +1,4 @@
-"""The book and support/ stay small and plain."""
+"""The book, support/ and tools/ stay small and plain."""
 
 import ast
 import re
@@ -35,6 +35,11 @@ def test_support_is_one_small_flat_folder():
     files = [path for path in (ROOT / "support").iterdir() if path.name != "__pycache__"]
     sizes = [lines_of_code(path) for path in files]  # a folder among them would raise
     assert len(files) <= 12 and max(sizes) <= 350 and sum(sizes) <= 2100
+
+
+@quick
+def test_the_tools_keep_their_limit():
+    assert sum(map(lines_of_code, (ROOT / "tools").rglob("*.py"))) <= 4200
 
 
 @quick

@@ -243,9 +243,9 @@ def test_every_tensor_of_the_model_moves_with_it_and_only_weights_are_in_its_sta
 @quick
 def test_a_run_never_imports_the_compiler_which_would_cost_each_rank_a_second(out):
     patch = """
-        def check(*_):
+        def check():
             assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
-        before(support.job.Job, "end", check)
+        at_exit(check)
     """
     run(2, out, MOE, "--pp 2 --bitwise --steps 2", patch=patch)
 

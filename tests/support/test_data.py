@@ -354,17 +354,13 @@ def test_start_up_reads_no_more_of_ten_billion_tokens_than_of_a_hundred_million(
     assert totals[1] < 1.3 * totals[0] < 5e7
 
 
-@quick
 def test_a_bad_token_met_in_training_is_named_and_the_work_so_far_is_saved(out, tmp_path):
-    tokens = np.zeros(1000)
-    (window,) = support.data.shuffled(
-        np.array([3 * 8 + 7]), 899 // 8, seed=0
-    )  # rank 1's, in step 4
-    tokens[8 * window + 2] = 7777
-    path = write_tokens(tmp_path / "train", "npy", tokens)
-    patch = "support.data.Tokens.fingerprint = lambda *_: 'of other places, as in a large file'"
-    job = start(2, out, ["--data", path], patch=patch).fails()
-    assert f"train.npy: token 7777 at position {8 * window + 2} " in job.error
+    (path := tmp_path / "train.bin").touch()
+    os.truncate(path, 2 * 10**9)  # so large that start-up reads only a sample
+    (window,) = support.data.shuffled(np.array([3 * 8 + 7]), (9 * 10**8 - 1) // 8, seed=0)
+    np.memmap(path, "<u2")[8 * window + 2] = 7777  # rank 1's, in step 4
+    job = start(2, out, ["--data", path]).fails()
+    assert f"train.bin: token 7777 at position {8 * window + 2} " in job.error
     assert (status(out), saved(out)) == (("failed", 3), [3])
 
 

@@ -34,8 +34,9 @@ from harness import (
     wait_until,
 )
 from support import devices
-from tools.plan import _estimate
-from tools.plan._gpus import find_gpu
+from tools.plan._gpus import GPUS
+
+find_gpu = functools.partial(support.logs.find_gpu, table={gpu.name: gpu for gpu in GPUS})
 
 # --- Devices -------------------------------------------------------------------------------------
 
@@ -291,30 +292,23 @@ def test_the_ranks_of_a_machine_share_its_memory(tmp_path, monkeypatch, files):
         "--dtype bfloat16 --optimizer muon",
         "--tp 2 --pp 2 --tie-embeddings",
         "--pp 2 --tie-embeddings --optimizer-instances 2 --shard-weights",
-        "--pp 2 --tie-embeddings --optimizer-instances 4",
         "--cp 2 --ep 2 --etp 2 --n-expert 4 --moe-every 2 --optimizer-instances 4",
         "--pp 2 --n-layer 5 --schedule interleaved --n-expert 4 --ep 4 --shard-weights",
     ],
 )
-def test_the_planner_is_just_below_what_the_ranks_hold_and_start_up_never_above(monkeypatch, flags):
-    the_plan = cfg, shape, _ = plan(TINY, "--n-embd 64", flags, world=8)
-    held = written = state = snapshot = 0
+def test_start_up_never_asks_for_more_than_the_ranks_hold(monkeypatch, flags):
+    the_plan, held = plan(TINY, "--n-embd 64", flags, world=8), 0
     for rank in range(8):
         trainer = on_meta(the_plan, rank, 8)
-        tensors = [
-            tensor for moments in trainer.optimizer.state.values() for tensor in moments.values()
-        ]
+        tensors = [x for moments in trainer.optimizer.state.values() for x in moments.values()]
         for bucket in trainer.data_parallel.buckets:
             tensors += bucket.weights, bucket.my_weights, bucket.grads
         held += sum(storage.nbytes() for storage in {x.untyped_storage() for x in tensors})
-        written += sum(box.data.nbytes for box in trainer.boxes(once=True))
-        need = _estimate.at_rest(cfg, shape, 8, rank * cfg.pp // 8)
-        state, snapshot = state + need[0], snapshot + need[1]
-    assert 0.97 * held <= state <= held and 0.97 * written <= snapshot <= written
+        held += sum(box.data.nbytes for box in trainer.boxes(once=True))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(devices, "memory_limits", lambda: [held + written])
+    monkeypatch.setattr(devices, "memory_limits", lambda: [held])
     plan(TINY, "--n-embd 64 --steps 0", flags, world=8)
-    monkeypatch.setattr(devices, "memory_limits", lambda: [(held + written) / 4])
+    monkeypatch.setattr(devices, "memory_limits", lambda: [held / 4])
     with pytest.raises(support.UsageError, match="at least"):
         plan(TINY, "--n-embd 64 --steps 0", flags, world=8)
 

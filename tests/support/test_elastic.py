@@ -48,7 +48,7 @@ def test_only_the_loss_of_some_nodes_asks_for_a_restart(monkeypatch, reasons, re
 def test_a_node_is_lost_even_if_only_one_of_its_ranks_has_noticed_the_launchers_death(out):
     patch = """
         os.environ["TORCHELASTIC_MAX_RESTARTS"] = "3"
-        support.run_folder.this_launcher = lambda: "aab"[RANK]
+        os.environ["TORCHELASTIC_ERROR_FILE"] = f"{'aab'[RANK]}/attempt_0/{RANK}/error.json"
         support.job.Watchdog._check_launcher = lambda *_: None
         def die(*_):
             os.getppid = lambda: 0
@@ -63,13 +63,13 @@ def test_a_restart_takes_the_lock_from_a_frozen_launch_which_then_writes_nothing
     def launched_by(name):
         return f"""
         os.environ["TORCHELASTIC_MAX_RESTARTS"] = "3"
-        support.run_folder.this_launcher = lambda: {name!r}
+        os.environ["TORCHELASTIC_ERROR_FILE"] = "{out.parent / name}"
         """
 
     freeze = 'before(train.Trainer, "step", send(signal.SIGSTOP), call=3)'
     frozen = start(0, out, MOE, patch=launched_by("ours") + freeze)
     wait_until(lambda: steps_logged(out) == 2)
-    assert "another job" in start(0, out, MOE, patch=launched_by("a stranger")).fails().error
+    assert "another job" in start(0, out, MOE, patch=launched_by("a stranger")).fails().output
     start(0, out, MOE, patch=launched_by("ours")).succeeds()
     before = contents(out)
     os.kill(*frozen.pids(), signal.SIGCONT)

@@ -14,6 +14,7 @@ import torch
 import checkpoint
 from harness import (
     MOE,
+    TEXT,
     assert_one_history,
     assert_same_run,
     calm,
@@ -27,6 +28,7 @@ from harness import (
     steps_logged,
     torchrun,
     wait_until,
+    write_tokens,
 )
 
 
@@ -54,7 +56,7 @@ def test_signals_to_one_rank_make_all_finish_the_step_and_save(out, name):
 @pytest.mark.parametrize(
     ("moment", "step"),
     [
-        ('support.run_record, "resolve", stop', 0),
+        ('dist, "init_process_group", stop', 0),
         ('train.Trainer, "evaluate", stop, 1', 2),
         ('train.Trainer, "evaluate", stop, 3', 6),  # the last: it is caught up without a step
         ('os, "fsync", stop', None),
@@ -200,12 +202,12 @@ def test_a_storm_of_kills_at_random_moments_changes_nothing(out):
 
 
 POISON = """
-    def poison(data_parallel):
-        if RANK == int(os.environ["WORLD_SIZE"]) - 1 and trainers[0].state.step + 1 in {steps}:
-            data_parallel.buckets[-1].grads.fill_(float("nan"))
+    def poison(head, x, batch):
+        if head.training and trainers[0].state.step + 1 in {steps}:
+            batch.add_loss("poison", (x[..., 0] * 0).sqrt())  # 0, with an infinite gradient
     trainers = []
-    before(train.Trainer, "step", lambda trainer, *_: trainers.append(trainer), call=1)
-    before(parallel.DataParallel, "squared_norm", poison)
+    before(train.Trainer, "step", trainers.append, call=1)
+    before(model.Head, "forward", poison)
 """
 
 
@@ -242,22 +244,14 @@ def test_weights_that_are_not_finite_are_never_saved(out):
     assert status(out)[0] == "failed" and 99 not in saved(out)
 
 
-def test_bad_data_that_one_rank_meets_stops_all_of_them_with_a_save(out):
+def test_data_that_one_rank_cannot_read_stops_all_of_them_with_a_save(out, tmp_path):
+    data = ["--data", write_tokens(tmp_path / "shard_7", "npy", list(TEXT.encode()))]
     patch = """
-        def spoil(tokens, start, count):
-            if start in bad and count == 9:
-                raise support.UsageError("shard_7.npy has changed")
-        def choose(trainer, cfg, shape, data, mesh):
-            import numpy
-            n = data.corpora[0].train.n_windows(8)
-            samples = numpy.arange(28, 32)  # of step 4, on dp rank 1
-            bad.extend(8 * support.data.shuffled(samples, n, 0)[-1:])
-        bad = []
-        if RANK == 3:
-            before(train.Trainer, "__init__", choose)
-        before(support.data.Tokens, "read", spoil)
+        def spoil(*_):
+            before(os, "pread", fail(OSError(errno.EIO, "Input/output error")))
+        RANK == 3 and before(train.Trainer, "step", spoil, call=3)
     """
-    job = start(4, out, MOE, "--pp 2 --ep 2", patch=patch).fails()
+    job = start(4, out, MOE, data, "--pp 2 --ep 2", patch=patch).fails()
     assert set(job.codes.values()) == {2} and "shard_7.npy" in job.error
-    assert (status(out), saved(out)) == (("failed", 3), [3])
-    assert_same_run(run(0, out, MOE), calm(0, MOE), 1e-9)
+    assert status(out)[0] == "failed" and saved(out) in ([2], [3])  # it reads one step ahead
+    assert_same_run(run(0, out, MOE, data), calm(0, MOE), 1e-9)

@@ -11,7 +11,6 @@ import checkpoint
 import support
 from harness import (
     DENSE,
-    EVERYTHING,
     MOE,
     ROOT,
     SCRATCH,
@@ -31,6 +30,7 @@ from harness import (
     steps_logged,
     wait_until,
 )
+from test_e2e import write_counters
 
 
 @pytest.mark.parametrize(
@@ -38,11 +38,9 @@ from harness import (
     [
         pytest.param(2, f"{MOE} --pp 2 --dtype float32", marks=quick),
         (0, f"{MOE} --optimizer muon --dtype bfloat16"),
-        (8, "--n-layer 2 --tp 2 --optimizer-instances 2"),
-        (8, "--n-layer 2 --tp 2 --optimizer-instances 2 --n-expert 8 --ep 2"),
-        (8, "--n-layer 2 --tp 4"),
+        (4, "--n-layer 2 --tp 2 --optimizer-instances 2 --n-expert 8 --ep 2"),
         (4, f"{DENSE} --n-layer 2 --cp 2 --shard-weights --dtype bfloat16"),
-        (8, EVERYTHING),
+        (4, f"{MOE} --n-layer 2 --micro-batch-size 4 --tp 2 --pp 2 --etp 2"),
     ],
 )
 def test_resuming_in_the_same_layout_is_exact_to_the_bit(out, ranks, flags):
@@ -54,11 +52,11 @@ def test_resuming_in_the_same_layout_is_exact_to_the_bit(out, ranks, flags):
     assert_one_history(out, launches=2)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("optimizer", [pytest.param("adamw", marks=quick), "muon"])
 def test_a_run_can_change_its_layout_at_every_step(out, optimizer):
     flags = f"{MOE} --moe-every 2 --tie-embeddings --optimizer {optimizer}"
     layouts = [
-        (8, "--tp 2 --pp 2 --ep 2 --etp 2 --schedule interleaved"),
+        (4, "--tp 2 --pp 2 --ep 2 --schedule interleaved"),
         (0, "--micro-batch-size 2"),
         (3, "--pp 3 --schedule zero-bubble --recompute"),
         (4, "--ep 2 --cp 2 --optimizer-instances 2 --shard-weights"),
@@ -72,18 +70,15 @@ def test_a_run_can_change_its_layout_at_every_step(out, optimizer):
 
 @quick
 def test_counters_past_32_bits_survive_a_broadcast_a_save_and_a_resume(out, tmp_path):
-    patch = """
-        def jump(_, trainer):  # only in a new run: a resumed one must get them from rank 0
-            trainer.state.__init__(2**32 + 1, 2**40, 2**33, 2**62)
-        before(support.job.Job, "begin", jump)
-    """
-    steps = f"--steps {2**32 + 5} --eval-every 0"
-    run(2, out, steps, f"--stop-after {2**32 + 3}", patch=patch)
+    old = shutil.copytree(checkpoint.latest(calm(0)), out / "checkpoints" / f"step_{2**32 + 1}")
+    write_counters(old / "manifest.json", checkpoint.TrainState(2**32 + 1, 2**40, 2**33, 2**62))
+    alone, steps = shutil.copytree(out, tmp_path / "alone"), f"--steps {2**32 + 5} --eval-every 0"
+    run(2, out, steps, f"--stop-after {2**32 + 3}")
     run(4, out, steps, "--pp 2")
     state = checkpoint.read_state(checkpoint.latest(out))
     assert state == checkpoint.TrainState(2**32 + 5, 2**40 + 32, 2**33, 2**62 + 11)
     assert {counter.dtype for counter in state.state_dict().values()} == {torch.int64}
-    assert_same_run(out, run(0, tmp_path / "alone", steps, patch=patch), 1e-9)
+    assert_same_run(out, run(0, alone, steps), 1e-9)
 
 
 @quick

@@ -16,7 +16,6 @@ import transformers
 import checkpoint
 import support
 from harness import (
-    MOE,
     ROOT,
     TEXT,
     TINY,
@@ -283,25 +282,6 @@ def batch(split, samples):
         scored_of(split, order, LENGTH),
         starts_of(split, order, LENGTH),
     )
-
-
-@pytest.fixture(scope="module")
-def alone(uneven):
-    return run(0, uneven.with_name("alone"), SHAPE, MOE, ["--data", uneven], "--n-layer 2")
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "--ep 4 --shard-weights",  # a window for each of 8 ranks, so some have no scored token
-        "--tp 2 --pp 2 --ep 2 --micro-batch-size 1 --schedule zero-bubble",
-        "--cp 2 --tp 2 --ep 2 --micro-batch-size 2 --recompute",
-    ],
-)
-def test_every_layout_equals_one_process_on_uneven_answers(uneven, alone, out, layout):
-    run(8, out, SHAPE, MOE, ["--data", uneven], "--n-layer 2", layout)
-    assert_same_run(out, alone, 1e-9)
-    assert all(np.isfinite([line["loss"], line["grad_norm"]]).all() for line in metrics(out))
 
 
 def test_the_losses_are_those_of_transformers_on_each_conversation_alone(uneven, tmp_path, out):

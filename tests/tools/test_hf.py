@@ -132,21 +132,10 @@ def test_a_model_goes_in_and_out_with_its_logits_and_its_config(tmp_path, name, 
 def test_a_shape_alone_gives_a_config_with_the_same_logits(tmp_path, name):
     imported(tmp_path, name)
     shape = sample.load_model(tmp_path / "ours").cfg
-    config = _families.write_config(shape, 32, original=None)
+    config = _families.write_config(shape, original=None) | {"max_position_embeddings": 32}
     assert config["model_type"] == MODELS[name][0].replace("mistral", "llama")
     (tmp_path / "theirs/config.json").write_text(json.dumps(config))
     assert_same_logits(load_whole(tmp_path / "theirs"), tmp_path / "ours")
-
-
-@quick
-@pytest.mark.parametrize("kind", _families._FAMILIES)
-def test_where_a_config_is_silent_we_assume_what_transformers_does(kind):
-    config = dict(vocab_size=9, hidden_size=128, num_hidden_layers=1, num_attention_heads=64)
-    config |= dict(intermediate_size=8, moe_intermediate_size=4, sliding_window=None)
-    config |= dict(num_experts_per_tok=2, num_local_experts=4)
-    spelled_out = transformers.AutoConfig.for_model(kind, **config).to_dict()
-    for read in _families.read_config, _families.context_of:
-        assert read(config | {"model_type": kind, "rope_theta": None}) == read(spelled_out)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +151,7 @@ def test_where_a_config_is_silent_we_assume_what_transformers_does(kind):
 )
 def test_a_model_trained_here_exports_as_the_family_that_has_its_flags(tmp_path, flags, kind):
     ours = calm(0, flags, "--dtype float32")
-    tool("hf", ["export", ours, tmp_path / "theirs"]).succeeds()
+    hf.export_model(ours, tmp_path / "theirs")
     theirs = load_whole(tmp_path / "theirs")
     assert theirs.config.model_type == kind
     assert_same_logits(theirs, ours)
@@ -179,9 +168,9 @@ def test_a_model_trained_here_exports_as_the_family_that_has_its_flags(tmp_path,
     ("name", "ranks", "layout"),
     [
         ("llama 3", 4, "--cp 2 --pp 2 --shard-weights"),
-        ("qwen2", 8, "--tp 2 --cp 2 --pp 2 --shard-weights"),
+        ("qwen2", 4, "--tp 2 --cp 2 --shard-weights"),
         ("mixtral", 4, "--tp 2 --pp 2 --ep 2"),
-        ("qwen3 experts", 8, "--tp 2 --cp 2 --ep 2 --shard-weights"),
+        ("qwen3 experts", 4, "--cp 2 --ep 2 --shard-weights"),
         ("qwen3", 4, "--tp 2 --pp 2 --schedule zero-bubble"),
     ],
 )
@@ -241,7 +230,7 @@ def test_a_format_2_checkpoint_still_loads_and_resumes(out):
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 8.0}}, "rope_scaling .linear"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 8.0}}, "rope_scaling .*linear"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "rope_scaling"),
@@ -254,7 +243,7 @@ def test_a_format_2_checkpoint_still_loads_and_resumes(out):
         ("llama", {"num_hidden_layers": 1}, "layers.1"),
         ("llama", {"num_hidden_layers": 3}, "layers.2"),
         ("llama", {"hidden_size": "32"}, "hidden_size"),
-        ("llama", {"vocab_size": ...}, "vocab_size"),
+        ("llama", {"vocab_size": ...}, "embed_tokens"),
         ("llama", {"tie_word_embeddings": True}, "lm_head"),
         ("mistral", {"sliding_window": 16}, "sliding_window"),
         ("mistral", {"sliding_window": ...}, "sliding_window = 4096"),
@@ -304,7 +293,7 @@ def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        (dict(qk_norm=True, qkv_bias=True), "qkv-bias, cannot have qk_norm"),
+        (dict(qk_norm=True, qkv_bias=True), "qwen2, cannot have qk_norm"),
         (dict(n_expert=4, qkv_bias=True), "qkv_bias"),
         (dict(n_expert=4, moe_every=2), "moe_every"),
         (dict(n_expert=4, moe_norm_gates=False), "moe_norm_gates"),
@@ -312,7 +301,7 @@ def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_nothing(tmp_path):
 )
 def test_a_shape_that_no_family_has_is_refused_by_name(fields, named):
     with pytest.raises(support.UsageError, match=named):
-        _families.write_config(model.ModelConfig(9, 2, 2, 2, 8, 8, **fields), 8, None)
+        _families.write_config(model.ModelConfig(9, 2, 2, 2, 8, 8, **fields), None)
 
 
 @quick
@@ -320,9 +309,9 @@ def test_a_field_added_to_the_config_is_refused_where_it_changes_the_model(monke
     field = [("soft_cap", float, 0.0)]
     edited = dataclasses.make_dataclass("Edited", field, bases=(model.ModelConfig,), frozen=True)
     monkeypatch.setattr(_families, "ModelConfig", edited)
-    assert _families.write_config(edited(9, 2, 2, 2, 8, 8), 8, None)["model_type"] == "llama"
+    assert _families.write_config(edited(9, 2, 2, 2, 8, 8), None)["model_type"] == "llama"
     with pytest.raises(support.UsageError, match="soft_cap"):
-        _families.write_config(edited(9, 2, 2, 2, 8, 8, soft_cap=30.0), 8, None)
+        _families.write_config(edited(9, 2, 2, 2, 8, 8, soft_cap=30.0), None)
 
 
 def test_weights_that_the_model_or_the_family_lacks_are_refused_by_name(tmp_path, out):
@@ -500,7 +489,7 @@ def test_import_and_export_need_far_less_memory_than_the_model(tmp_path):
     tensors = {w.theirs: torch.ones(w.shape[::-1] if w.transposed else w.shape) for w in weights}
     (tmp_path / "theirs").mkdir()
     safetensors.torch.save_file(tensors, tmp_path / "theirs/model.safetensors")
-    (tmp_path / "theirs/config.json").write_text(json.dumps(_families.write_config(shape, 8, None)))
+    (tmp_path / "theirs/config.json").write_text(json.dumps(_families.write_config(shape, None)))
     measured = f"""
     import re, tools.hf._weights
     tools.hf._weights._FILE = 2_500_000
@@ -511,9 +500,9 @@ def test_import_and_export_need_far_less_memory_than_the_model(tmp_path):
             start = peak()
             convert(*args)
             open("{tmp_path}/" + name, "w").write(str(peak() - start))
-        setattr(tools.hf._weights, name, measured)
-    for name in "to_checkpoint", "to_safetensors":
-        measure(name, getattr(tools.hf._weights, name))
+        return measured
+    checkpoint.write = measure("to_checkpoint", checkpoint.write)
+    tools.hf._weights.to_safetensors = measure("to_safetensors", tools.hf._weights.to_safetensors)
     """
     tool("hf", ["import", tmp_path / "theirs", tmp_path / "ours"], patch=measured).succeeds()
     out = ["export", tmp_path / "ours", tmp_path / "back", "--shard-mb", 10]
@@ -524,7 +513,7 @@ def test_import_and_export_need_far_less_memory_than_the_model(tmp_path):
 
 def test_a_tokenizer_goes_with_its_model_and_data_of_another_is_refused(tmp_path, out, bpe):
     their_model("llama").save_pretrained(tmp_path / "bpe")
-    tool("hf", ["import", tmp_path / "bpe", tmp_path / "ours"]).succeeds()
+    hf.import_model(str(tmp_path / "bpe"), tmp_path / "ours")
     (tmp_path / "a.txt").write_text(TEXT)
     new_tokenizer(tmp_path / "other", 279)
     prepare(tmp_path, [tmp_path / "a.txt"], tokenizer="other").succeeds()

@@ -15,7 +15,6 @@ from harness import TEXT, plan, prepare, prepare_here, quick, tokens_of
 from support.config import Config
 from support.data import open_data
 from tools._common import tokenizing
-from tools.prepare import _documents
 
 DOCUMENTS = ["Déjà vu\n", 'a "[quoted]" \\ {brace},\u2028🌍', TEXT * 20, "last"]
 RECORDS = [{"id": [n, None], "text": text} for n, text in enumerate(DOCUMENTS)]
@@ -80,15 +79,12 @@ def test_records_give_the_same_tokens_however_they_were_saved(tmp_path, bpe, nam
 
 
 @quick
-def test_a_json_record_may_lie_across_two_blocks_at_any_character():
-    records = [{"text": 'é\n"🌍', "n": [-1.5e3, True, None]}, {}]
-    text = json.dumps(records, indent=1)
-    for cut in range(len(text)):
-        found = list(_documents._json_records("a", iter([text[:cut], "", text[cut:]])))
-        assert [(place, record) for place, record, _ in found] == [
-            ("a, line 2", records[0]),
-            ("a, line 10", {}),
-        ]
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_bad_record_far_into_a_file_is_named_by_its_line(tmp_path, bpe, indent):
+    text = (json.dumps({"text": "é", "n": [1]}, indent=indent) + "\n") * 9000
+    (tmp_path / "a.json").write_text(text + '{"text": 3}')
+    with pytest.raises(support.UsageError, match=f"line {text.count(chr(10)) + 1}:"):
+        prepare_here(tmp_path, [tmp_path / "a.json"])
 
 
 @quick
@@ -100,7 +96,7 @@ def test_a_json_record_may_lie_across_two_blocks_at_any_character():
         ("a.jsonl", '{"text": "x"}\n{"text": "y', "line 2: .*not JSON"),
         ("a.jsonl", '{"text": "x"}\n"y"', "line 2: a record must be"),
         ("a.jsonl", '{"text": "x"}\n{"messages": []}', "line 2: .*prepared apart"),
-        ("a.jsonl", '{"text": ' + "[" * 10**5, "line 1: nested"),
+        ("a.jsonl", '{"text": ' + "[" * 10**5, "line 1: .*nested"),
         ("a.jsonl", "\n", "no records"),
         ("a.jl", '{"body": "x"}\n{"body": "y"}', "line 1: .*'body'.*--text-key"),
         ("a.json", '[{"text": "x"},\n{"text": "y"}', "truncated"),
@@ -186,7 +182,7 @@ def test_a_missing_or_unfit_tokenizers_package_gets_the_command_to_install(tmp_p
 @pytest.mark.parametrize("name", ["TERM", "KILL"])
 def test_an_interrupted_prepare_leaves_nothing_that_looks_complete(tmp_path, bpe, name):
     (tmp_path / "a.txt").write_text(TEXT)
-    patch = f"import shutil\nbefore(shutil, 'copyfileobj', send(signal.SIG{name}), call=2)"
+    patch = f"before(os, 'truncate', send(signal.SIG{name}))"
     prepare(tmp_path, [tmp_path / "a.txt"], patch=patch).fails()
     assert not (tmp_path / "tokens").exists()
     for leftover in tmp_path.glob(".*"):

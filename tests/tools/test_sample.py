@@ -29,16 +29,19 @@ from tools._common import eos_tokens, tokenizing
 
 
 @pytest.mark.parametrize("flags", [DENSE, pytest.param(MOE, marks=quick)])
-def test_sampling_is_the_same_with_and_without_the_cache_and_follows_its_seed(flags):
+def test_sampling_is_what_the_whole_context_gives_and_follows_its_seed(flags):
     model = sample.load_model(calm(2, flags))
+    assert not any(module.training for module in model.modules())
 
-    def text(prompt=(1, 2, 3), **how):
-        return list(itertools.islice(sample.generate(model, list(prompt), **how), 30))
+    def text(prompt=(1, 2, 3), size=259, temperature=1, top_k=0, seed=0):
+        tokens = sample.generate(model, list(prompt), size, temperature, top_k, seed)
+        return list(itertools.islice(tokens, 30))
 
-    assert text(temperature=0) == text(temperature=0, use_cache=False) == text(top_k=1)
-    assert text(seed=1) == text(seed=1, use_cache=False) != text(seed=2)
+    greedy = text(temperature=0)
+    assert model(torch.tensor([[1, 2, 3, *greedy[:5]]]))[0, 2:].argmax(-1).tolist() == greedy[:6]
+    assert greedy == text(top_k=1) and text(seed=1) == text(seed=1) != text(seed=2)
     assert text(range(50)) == text(range(42, 50))  # a long prompt is cut to the context
-    assert max(text(temperature=9, vocab_size=5)) == 4
+    assert max(text(temperature=9, size=5)) == 4
 
 
 def test_sample_speaks_nanogpts_alphabet_and_copes_with_any_prompt(tmp_path, out):
@@ -139,16 +142,6 @@ def test_a_token_that_the_model_lacks_is_an_error_only_in_the_prompt(tmp_path, b
     assert capsys.readouterr().out.startswith("7 squared")
     with pytest.raises(UsageError, match="token 280"):
         sample._sample([*flags, "--prompt", "7<pad>"])
-
-
-@quick
-def test_no_layer_is_in_training_mode_while_it_samples():
-    model, seen = sample.load_model(calm(2, MOE)), []
-    assert not any(module.training for module in model.modules())
-    model.train().layers[1].register_forward_hook(lambda layer, *_: seen.append(layer.training))
-    tokens = sample.generate(model, [1])
-    next(tokens)
-    assert seen == [False] and all(module.training for module in model.modules())
 
 
 def test_a_gpu_that_cannot_be_used_is_passed_over(monkeypatch, capsys):

@@ -1,9 +1,11 @@
 """The counter of live tensors, which tools.plan, tools.trace and the benchmark share."""
 
+import itertools
+
 import pytest
 import torch
 
-from harness import quick
+from harness import TINY, planned, quick, trainer
 from tools._common.tensor_counter import bytes_of, counting
 
 pytestmark = [quick, pytest.mark.parametrize("device", ["cpu", "meta"])]
@@ -25,7 +27,7 @@ def test_storage_counts_once_and_until_its_last_view_is_gone(device):
         assert memory.live == 1000
         torch.add(view, view, out=new(device, 0))
     del view
-    assert (memory.live, memory.peak) == (1000, 2000)
+    assert (memory.live, memory.peak) == (0, 2000)
 
 
 def test_what_only_autograd_holds_counts_until_the_backward_pass(device):
@@ -39,14 +41,25 @@ def test_what_only_autograd_holds_counts_until_the_backward_pass(device):
 
 def test_existing_tensors_count_and_resizing_is_followed(device):
     kept, resized = new(device, 300), new(device, 1000)
-    with counting(device, existing=[kept, kept[:5], resized]) as memory:
-        assert memory.live == 1300
+    with counting(device, existing=True) as memory:
+        others = memory.live - 1300
         resized.untyped_storage().resize_(0)
-        assert memory.live == 300
+        assert memory.live == others + 300
         resized.untyped_storage().resize_(2000)
-    assert memory.peak == 2300
-
-    with counting(device, existing=True) as everything:
-        before = everything.live
         del kept, resized
-        assert before - everything.live == 2300
+    assert (memory.live, memory.peak) == (others, others + 2300)
+
+
+def test_the_peak_of_a_step_is_what_the_allocator_reports(device):
+    flags = "--n-embd 64 --ffn-hidden 192 --seq-len 64 --vocab-size 1201 --dtype float32"
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        trainer(flags).step()
+    events = profiler.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    if device == "meta":
+        counted = planned(TINY, flags)[0]["peak_bytes"]
+    else:
+        with counting(device) as memory:
+            trainer(flags).step()
+        counted = memory.peak
+    assert counted == pytest.approx(max(itertools.accumulate(n for _, n in changes)), rel=0.03)

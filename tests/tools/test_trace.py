@@ -102,37 +102,6 @@ def test_the_file_obeys_chromes_format():
         assert max(sizes) == file["otherData"]["ranks"][rank]["peak_bytes"] > min(sizes) > 0
 
 
-STREAM = 8 * 8 * 16 * 8  # the bytes of a global batch between two layers
-
-
-@pytest.mark.parametrize(
-    ("flags", "axis", "expected"),
-    [
-        ("", "dp", {"all_gather": "weights", "reduce_scatter": "weights"}),
-        # The head's weights are still there for its backward pass.
-        ("--shard-weights", "dp", {"all_gather": "2 weights - head", "reduce_scatter": "weights"}),
-        # In each of 2 blocks two of each, and one at each end, both ways; and the softmax's terms.
-        ("--tp 2", "tp", dict.fromkeys(["all_gather", "reduce_scatter"], 10 * STREAM + 2048)),
-        # Keys and values, in 2 blocks.
-        ("--cp 2", "cp", dict.fromkeys(["all_gather", "reduce_scatter"], 2 * 2 * STREAM)),
-        # Half of each token's 4 copies leave: there and back, both ways, in 2 blocks; and counts.
-        (f"{MOE} --moe-top-k 4 --ep 2", "ep", {"all_to_all": 2 * 2 * 2 * 2 * STREAM + 64}),
-        ("--pp 2", "pp", {"send": 2 * STREAM, "recv": 2 * STREAM}),
-    ],
-)
-def test_each_axis_shows_the_bytes_that_its_formula_says(flags, axis, expected):
-    weights, head = n_parameters(plan(TINY, SMALL).shape) * 8, (259 + 1) * 16 * 8
-    named = {"weights": weights, "2 weights - head": 2 * weights - head}
-    expected = {kind: named.get(size, size) for kind, size in expected.items()}
-    file, moved = traced(2, f"{SMALL} {flags}"), Counter()
-    for event in events(file, ph="b"):
-        assert event["args"]["peers"] == [1 - event["pid"]]
-        if event["args"]["axis"] == axis:
-            moved[event["name"].split()[1]] += event["args"]["bytes"]
-    assert moved == expected
-    assert file["otherData"]["axes"][axis]["bytes"] == moved.total() - moved["recv"]
-
-
 def test_the_peaks_show_what_a_technique_saves():
     def peak(flags):
         return traced(2, flags)["otherData"]["ranks"][0]["peak_bytes"]

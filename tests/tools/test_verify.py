@@ -1,19 +1,15 @@
 """tools.verify passes what is right, and names what is wrong."""
 
-import json
 import re
 
 import pytest
 
 from harness import (
-    AS_ON_A_GPU,
-    DENSE,
     MOE,
     TINY,
     Launch,
     Share,
     calm,
-    n_parameters,
     plan,
     quick,
     words,
@@ -26,28 +22,9 @@ def verify(ranks, *flags, patch=None):
     return Share(ranks, words(TINY, "--n-layer 2", *flags), patch, entry="tools.verify")
 
 
-@pytest.mark.parametrize(
-    ("ranks", "flags"),
-    [
-        pytest.param(2, f"{DENSE} --tp 2 --optimizer muon", marks=quick),
-        (0, "--micro-batch-size 2 --recompute"),
-        (
-            8,
-            f"{MOE} --n-layer 4 --tp 2 --pp 2 --ep 2 --etp 2 --schedule interleaved "
-            "--tie-embeddings --micro-batch-size 2",
-        ),
-        (8, f"{MOE} --pp 2 --ep 2 --optimizer-instances 2 --schedule zero-bubble --recompute"),
-        (6, "--n-expert 3 --moe-top-k 1 --moe-aux-coef 0 --tp 2 --ep 3 --global-batch-size 3"),
-    ],
-)
-def test_verify_passes_a_correct_layout_with_the_collectives_of_a_gpu(ranks, flags):
-    job = verify(ranks, flags, patch=AS_ON_A_GPU).succeeds()
-    assert "layers.1.attention.query" in job.output
-
-
 def test_verify_runs_as_documented_under_a_launch_of_its_own():
     job = Launch(2, words(TINY, MOE, "--ep 2"), script="-m tools.verify").succeeds()
-    assert not (job.folder / "out").exists()
+    assert "layers.1.attention.query" in job.output and not (job.folder / "out").exists()
 
 
 # Each trap changes one thing in the layout under test. The reference is one process, whose groups
@@ -218,36 +195,6 @@ def test_the_recorder_sees_what_gloo_forgives(call, verdict):
     patch = f"def extra(*_):\n    {call}\nbefore(train.Trainer, 'step', extra, call=1)"
     job = verify(2, patch=patch).wait()
     assert (job.code, verdict in job.error) == (1, True) if verdict else job.code == 0, job.output
-
-
-def test_each_axis_moves_the_bytes_that_its_formula_says(tmp_path):
-    def traffic(ranks, flags):
-        patch = f"""
-            import tools.verify
-            def keep(report):
-                with open({str(tmp_path / "bytes")!r}, "w") as file:
-                    json.dump(report.bytes_per_step, file)
-            tools.verify._show = keep
-        """
-        verify(ranks, flags, patch=patch).succeeds()
-        return json.loads((tmp_path / "bytes").read_text())
-
-    tokens, layers, width, word = 8 * 8, 2, 16, 8
-    stream, weights = (
-        tokens * width * word,
-        n_parameters(plan(TINY, "--n-layer 2").shape) * word,
-    )
-    assert traffic(4, "")["dp"] == traffic(4, "--optimizer-instances 4")["dp"] == 2 * 3 * weights
-    # --bitwise reduces 8 bytes and gathers 4, and pads each bucket's rows to 64 elements.
-    assert 1 <= traffic(3, "--bitwise --dtype float32")["dp"] / (2 * 12 * weights / word) < 1.08
-    # Four collectives in a block and two at the ends, each forward and backward; and the softmax.
-    assert traffic(4, "--tp 4")["tp"] == 3 * ((8 * layers + 4) * stream + 4 * 4 * tokens * word)
-    moved = traffic(2, "--pp 2 --tie-embeddings")
-    assert (moved["pp"], moved["tied"]) == (2 * stream, 2 * 259 * width * word)
-    # With every expert chosen, exactly 1 - 1/ep of the k copies of a token leave their rank.
-    rows = 4 * layers * 4 * stream // 2  # there and back, forward and backward
-    counts = layers * 2 * 2 * 8  # each of 2 ranks sends an int64 for each of 2 remote experts
-    assert traffic(2, f"{MOE} --moe-top-k 4 --ep 2")["ep"] == rows + counts
 
 
 @pytest.mark.parametrize("broken", [False, True])

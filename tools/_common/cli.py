@@ -1,8 +1,10 @@
 """What the command-line tools share."""
 
+import argparse
 import contextlib
 import errno
 import importlib
+import io
 import json
 import os
 import shutil
@@ -13,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import checkpoint
 from support import UsageError, config, run_and_exit, user_errors
 
 
@@ -23,11 +26,37 @@ class Parser(config.Parser):
         super().__init__(**options)
 
 
+def within(kind: type, least: float, below: float = 2**63) -> Callable[[str], Any]:
+    """For `type=`: a number in this range."""
+
+    def number(word: str) -> Any:
+        if not least <= kind(word) < below:
+            raise argparse.ArgumentTypeError(f"it must be at least {least} and below {below}")
+        return kind(word)
+
+    return number
+
+
+def new_file(word: str) -> Path:
+    """For `type=`: a file that is written at the end, when a refusal would waste the work."""
+    if (path := Path(word)).is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is no file in a folder that exists")
+    return path
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
+    """A switch among them has to be on."""
+    pairs = ((config.dashed(name), value) for name, value in settings.items())
+    return [word for flag, x in pairs for word in ([flag] if x is True else [flag, str(x)])]
+
+
 def run(task: Callable[[], None]) -> NoReturn:
     """Run a tool: bad input gives one line, and SIGTERM cleans up as Ctrl-C does."""
 
     def guarded() -> int:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # we quote data, which it may not encode
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with user_errors(), contextlib.suppress(BrokenPipeError):  # as in `| head`
                 task()
@@ -60,6 +89,11 @@ class Progress:
             print(f"[{bar}] {share:4.0%}  {self.done:,} {self._unit}", end=end, file=sys.stderr)
 
 
+def first_words(error: BaseException) -> str:
+    """A library's message, as part of one of ours."""
+    return " ".join(str(error).split())[:300]
+
+
 def json_object(content: bytes, name: str) -> dict[str, Any]:
     try:
         parsed = json.loads(content)
@@ -80,11 +114,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def need(package: str) -> Any:
     """Import one of the optional packages."""
-    remedy = "pip install safetensors 'tokenizers<1' huggingface_hub"
-    if package in ("transformers", "jinja2"):
-        remedy = "pip install 'transformers>=5' jinja2"
-    elif package.startswith("pyarrow"):
-        remedy = "pip install pyarrow"
+    remedy = "pip install 'transformers>=5' 'tokenizers<1' jinja2 pyarrow"
     try:
         module = importlib.import_module(package)
     except ImportError:
@@ -102,10 +132,8 @@ def fetch(name: str, patterns: list[str]) -> Path:
     try:
         return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's client has many kinds, and all mean the same here
-        raise UsageError(
-            f"{name} is not a folder, and the Hugging Face hub did not give it "
-            f"({type(error).__name__}): check the name, the network and your login"
-        ) from None
+        problem = f"{name} is no folder, and the Hugging Face hub says: {first_words(error)}"
+        raise UsageError(f"{problem}; check the name, the network and your login") from None
 
 
 @contextlib.contextmanager
@@ -119,9 +147,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for file in draft.iterdir():
-            descriptor = os.open(file, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
+            checkpoint.fsync(file)
         draft.rename(path)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -25,21 +25,11 @@ import torch.distributed as dist
 
 import parallel
 
-_KINDS = {
-    "all_reduce": "all_reduce",
-    "all_to_all_single": "all_to_all",
-    "all_gather_single": "all_gather",
-    "all_gather_into_tensor": "all_gather",
-    "all_gather": "all_gather",
-    "reduce_scatter_single": "reduce_scatter",
-    "reduce_scatter_tensor": "reduce_scatter",
-    "broadcast": "broadcast",
-    "barrier": "barrier",
-    "isend": "send",
-    "send": "send",
-    "irecv": "recv",
-    "recv": "recv",
-}
+KINDS = {name: name for name in ("all_reduce", "all_gather", "broadcast", "barrier")}
+KINDS |= {"all_to_all_single": "all_to_all", "isend": "send", "send": "send"}
+KINDS |= {"irecv": "recv", "recv": "recv"}
+KINDS |= dict.fromkeys(["all_gather_single", "all_gather_into_tensor"], "all_gather")
+KINDS |= dict.fromkeys(["reduce_scatter_single", "reduce_scatter_tensor"], "reduce_scatter")
 # A call's frames on the stack tell its axis, since axes with the same ranks share a communicator.
 # They also tell what was asked for: on a CPU, an all-to-all stands in for two other collectives.
 _METHODS = {
@@ -67,12 +57,16 @@ class Op(NamedTuple):
         share = {"all_reduce": 2 / n_members, "broadcast": 1 / n_members}.get(self.kind, 1)
         return {peer: size * share for peer, size in self.sends.items() if peer != rank}
 
+    def channel(self, rank: int) -> tuple:
+        """Calls match by their order in a channel: a group, or the way from one rank to another."""
+        ends = {"send": (rank, *self.sends), "recv": (*self.receives, rank)}
+        return self.group, ends.get(self.kind)
+
     def __str__(self) -> str:
         ranks = sorted(self.sends | self.receives)
         peers = {"send": f"to rank {ranks[0]}", "recv": f"from rank {ranks[0]}"}
-        return (
-            f"{self.kind} {peers.get(self.kind, f'of ranks {ranks}')} on {self.axis} {self.where}"
-        )
+        whom = peers.get(self.kind, f"of ranks {ranks}")
+        return f"{self.kind} {whom} on {self.axis} {self.where}"
 
 
 Record = list[list[Op]]  # one entry for each call; only batch_isend_irecv has several operations
@@ -103,24 +97,12 @@ def _describe(kind: str, call: dict[str, Any]) -> Op:
 
     # On a GPU autograd has a thread of its own, but the training thread waits for it.
     in_backward = torch._C._current_graph_task_id() != -1
-    flaws = {
-        "uses a tag": bool(call.get("tag")),
-        "has a buffer that is not contiguous": not all(t.is_contiguous() for t in tensors),
-        "comes from a second thread": threading.current_thread() is not threading.main_thread()
-        and not in_backward,
-    }
-    meaning, axis, where = _origin(kind)
-    return Op(
-        kind,
-        axis,
-        group.group_name,
-        str(tensors[0].dtype) if tensors else "",
-        sends,
-        receives,
-        flaw=" and ".join(flaw for flaw, broken in flaws.items() if broken),
-        where=where,
-        meaning=meaning,
-    )
+    is_main = in_backward or threading.current_thread() is threading.main_thread()
+    flaws = ["uses a tag"] * bool(call.get("tag")) + ["comes from a second thread"] * (not is_main)
+    flaws += ["has a buffer that is not contiguous"] * any(not x.is_contiguous() for x in tensors)
+    (meaning, axis, where), dtype = _origin(kind), str(tensors[0].dtype) if tensors else ""
+    flaw = " and ".join(flaws)
+    return Op(kind, axis, group.group_name, dtype, sends, receives, flaw, where, meaning)
 
 
 def _origin(kind: str) -> tuple[str, str, str]:
@@ -150,7 +132,7 @@ class _Watched:
 
 
 @contextlib.contextmanager
-def recording(watch: Watch | None = None) -> Iterator[Record]:
+def recording(watch: Watch = lambda *_: contextlib.nullcontext()) -> Iterator[Record]:
     """Note every call that this rank makes to torch.distributed, and pass it on. Those that carry
     Python objects are left out: they use gloo on every device."""
     record: Record = []
@@ -163,10 +145,8 @@ def recording(watch: Watch | None = None) -> Iterator[Record]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             arguments = signature.bind(*args, **kwargs).arguments
-            op = _describe(_KINDS[name], arguments)
+            op = _describe(KINDS[name], arguments)
             record.append([op])
-            if watch is None:
-                return function(*args, **kwargs)
             blocks = not (arguments.get("async_op") or name in ("isend", "irecv"))
             with watch("call" if blocks else "start", op):
                 result = function(*args, **kwargs)
@@ -175,16 +155,14 @@ def recording(watch: Watch | None = None) -> Iterator[Record]:
         return call
 
     def batch(ops: list[Any]) -> Any:
-        calls = [
-            (_KINDS[op.op.__name__], vars(op) | {"src": op.peer, "dst": op.peer}) for op in ops
-        ]
-        record.append([_describe(kind, call) for kind, call in calls])
+        calls = [vars(op) | {"src": op.peer, "dst": op.peer} for op in ops]
+        record.append([_describe(KINDS[call["op"].__name__], call) for call in calls])
         return real_batch(ops)
 
     def p2p_op(function: Any, *args: Any, **kwargs: Any) -> Any:  # it insists on the real isend
         return real_op(function.__wrapped__, *args, **kwargs)
 
-    spies: Any = {name: spy(name) for name in _KINDS if hasattr(dist, name)}
+    spies: Any = {name: spy(name) for name in KINDS if hasattr(dist, name)}
     with mock.patch.multiple(dist, batch_isend_irecv=batch, P2POp=p2p_op, **spies):
         yield record
 
@@ -198,15 +176,8 @@ def replay(records: Sequence[Record]) -> str | None:
 
     def partner(rank: int, op: Op, peer: int) -> Op | None:
         """The operation at which `peer` stands, if it answers this one."""
-        for other in queues[peer][0] if queues[peer] else []:
-            if op.kind in ("send", "recv"):
-                fits = rank in (other.receives if op.kind == "send" else other.sends)
-                fits = fits and other.kind in ("send", "recv")
-            else:
-                fits = other.kind not in ("send", "recv")
-            if fits and other.group == op.group:
-                return other
-        return None
+        others = queues[peer][0] if queues[peer] else []
+        return next((other for other in others if other.channel(peer) == op.channel(rank)), None)
 
     progressed = True
     while progressed:
@@ -242,17 +213,10 @@ def _mismatch(party: dict[int, Op]) -> str | None:
     return None
 
 
-def bytes_sent(record: Record, rank: int) -> dict[str, float]:
-    """By axis, the bytes that one rank sends."""
-    total: dict[str, Any] = Counter()
-    for op in (op for call in record for op in call):
-        total[op.axis] += sum(op.bytes_to(rank).values())
-    return dict(total)
-
-
 def bytes_by_axis(records: Sequence[Record]) -> dict[str, int]:
     """The bytes that all ranks together send."""
     total: Any = Counter()
     for rank, record in enumerate(records):
-        total.update(bytes_sent(record, rank))
+        for op in (op for call in record for op in call):
+            total[op.axis] += sum(op.bytes_to(rank).values())
     return {axis: round(size) for axis, size in sorted(total.items())}

@@ -1,6 +1,5 @@
-"""A model from a checkpoint, or a trainer from flags."""
+"""A model from a checkpoint, in one process."""
 
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,18 +7,16 @@ import torch
 
 import checkpoint
 import parallel
-import train
 from model import ModelConfig, Transformer
-from support import devices, run_record, user_errors
+from support import devices, run_record
 from support.config import Config
 from support.edit_checks import outline
-from support.run_record import read_shape
 from tools._common import cli
 
 
 def checked_shape(path: Path, manifest: dict[str, Any]) -> ModelConfig:
     """The shape of a checkpoint whose weights are just those that model.py builds."""
-    shape = read_shape(manifest)
+    shape = run_record.read_shape(manifest)
     run_record.check_tensors(path, manifest, outline(shape, 1))
     return shape
 
@@ -34,40 +31,15 @@ def load_model(path: str | Path, device: str = "cpu", seq_len: int | None = None
     may be the longest context that it has been trained on."""
     with checkpoint.reading(path) as path:
         manifest = checkpoint.verify(path)
-        model = Transformer(
-            checked_shape(path, manifest),
-            seq_len or run_record.longest_context(manifest),
-            parallel.Mesh(torch.device(device)),
-            dtype=getattr(torch, manifest["dtype"]),
-        )
-        boxes = [
-            checkpoint.Box(f"model.{shard.name}", shard.shape, 0, shard.param.detach().view(-1))
-            for shard in parallel.shards_of(model)
-        ]
-        for name, buffer in model.saved_buffers().items():
-            if f"buffer.{name}" in manifest["tensors"]:  # formats 1 and 2 have none
-                boxes.append(checkpoint.Box(f"buffer.{name}", buffer.shape, 0, buffer.view(-1)))
-        checkpoint.load(path, manifest, boxes)
+        shape, mesh = checked_shape(path, manifest), parallel.Mesh(torch.device(device))
+        seq_len = seq_len or run_record.longest_context(manifest)
+        model = Transformer(shape, seq_len, mesh, getattr(torch, manifest["dtype"]))
+        tensors = {f"model.{shard.name}": shard.param.data for shard in parallel.shards_of(model)}
+        tensors |= {f"buffer.{name}": x for name, x in model.saved_buffers().items()}
+        for name in tensors.keys() & manifest["tensors"]:  # formats 1 and 2 have no buffers
+            box = checkpoint.Box(name, tensors[name].shape, 0, tensors[name].view(-1))
+            checkpoint.load(path, manifest, [box])
     return model.eval()
-
-
-def new_trainer(plan: run_record.Plan, mesh: parallel.Mesh) -> train.Trainer:
-    """One that starts as the flags say, with new weights or with another run's."""
-    trainer, cfg = train.Trainer(*plan, mesh), plan.cfg
-    if named := cfg.branch_from or cfg.init_from:
-        with run_record.source(named, trainer.ranks) as source:
-            run_record.start_from(trainer, *source)
-    else:
-        trainer.model.initialize(cfg.seed, cfg.init_std)
-    return trainer
-
-
-def join_ranks(given: dict[str, Any]) -> tuple[run_record.Plan, parallel.Mesh]:
-    """For a tool that takes train.py's flags, and leaves --out-dir alone."""
-    with user_errors():
-        plan = run_record.resolve(given, devices.from_launcher("WORLD_SIZE"))
-    devices.connect(timedelta(seconds=plan.cfg.timeout))
-    return plan, devices.start_mesh(plan.cfg)
 
 
 def choose_device(wanted: Literal["auto", "cpu", "cuda"]) -> str:

@@ -31,21 +31,13 @@ class Memory(TorchDispatchMode):
         self.live = self.peak = 0
         self._device_type = torch.device(device).type
         self._sizes: dict[int, int] = {}  # by the id of the storage
-        self._finalizers: dict[int, weakref.finalize] = {}
         self._lock = threading.RLock()  # gloo's threads let go of tensors too
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # that would import it, for seconds; `counting` turns it off instead
 
-    def add(self, tensors: Iterable[Tensor]) -> None:
-        """Count tensors that existed before the counting began. None counts twice."""
-        for storage in _storages(tensors):
-            self._note(storage)
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         before = {id(storage): storage.nbytes() for storage in _storages([*args, *kwargs.values()])}
         result = operator(*args, **kwargs)
@@ -62,7 +54,7 @@ class Memory(TorchDispatchMode):
         key, size = id(storage), storage.nbytes()
         with self._lock:
             if key not in self._sizes:  # its Python object lives exactly as long as it does
-                self._finalizers[key] = weakref.finalize(storage, self._forget, key)
+                weakref.finalize(storage, self._forget, key)
             growth = size - self._sizes.get(key, 0)
             self._sizes[key] = size
             self.live += growth
@@ -71,11 +63,6 @@ class Memory(TorchDispatchMode):
     def _forget(self, key: int) -> None:
         with self._lock:
             self.live -= self._sizes.pop(key)
-            del self._finalizers[key]
-
-    def _stop(self) -> None:
-        for finalizer in self._finalizers.copy().values():
-            finalizer.detach()
 
 
 def _storages(values: Iterable[Any]) -> Iterator[UntypedStorage]:
@@ -106,17 +93,11 @@ def _all_tensors() -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def counting(
-    device: torch.device | str, existing: bool | Iterable[Tensor] = False, kind: type = Memory
-) -> Iterator[Memory]:
-    """Count what is made on this kind of device from now on, and the `existing` tensors: those
-    given, or with True all of the process's. Afterwards the numbers stay as they were."""
+def counting(device: torch.device | str, existing: bool = False, kind: type = Memory) -> Iterator:
+    """Count what is made on this kind of device from now on, and with `existing` all the tensors
+    that the process has already."""
     memory, real_resize = kind(device), UntypedStorage.resize_
-    if existing is True:
-        memory.add(_all_tensors())
-    elif existing is not False:
-        memory.add(existing)
-    del existing  # or we would keep them alive
+    list(map(memory._note, _storages(_all_tensors() if existing else [])))
 
     def resize(storage: UntypedStorage, size: int) -> Any:  # --shard-weights; it is no operator
         result = real_resize(storage, size)
@@ -126,8 +107,5 @@ def counting(
     eager: Any = contextlib.nullcontext()
     if "torch._dynamo" in sys.modules:
         eager = torch.compiler.set_stance("force_eager")
-    try:
-        with eager, mock.patch.object(UntypedStorage, "resize_", resize), memory:
-            yield memory
-    finally:
-        memory._stop()
+    with eager, mock.patch.object(UntypedStorage, "resize_", resize), memory:
+        yield memory

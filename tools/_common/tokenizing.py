@@ -2,7 +2,6 @@
 
 import codecs
 import hashlib
-import importlib.util
 import json
 import os
 import tempfile
@@ -13,7 +12,7 @@ from typing import Any
 import checkpoint
 from support import UsageError
 from support.token_files import Tokenizer
-from tools._common.cli import fetch, json_object, need, warn
+from tools._common.cli import fetch, first_words, json_object, need, warn
 
 SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
 FILES = ["tokenizer.json", *SETTINGS, "chat_template.jinja", "generation_config.json"]
@@ -28,13 +27,10 @@ _SAMPLE = (
 
 def parse(tokenizer: Tokenizer) -> Any:
     """The `tokenizers` object of a Hugging Face record."""
-    library = need("tokenizers")
     try:
-        parsed = library.Tokenizer.from_buffer(tokenizer.files["tokenizer.json"])
+        parsed = need("tokenizers").Tokenizer.from_buffer(tokenizer.files[FILES[0]])
     except ValueError as error:
-        raise UsageError(
-            f"{tokenizer}'s tokenizer.json is broken ({error}): get it again"
-        ) from None
+        raise UsageError(f"{tokenizer}'s {FILES[0]} is broken ({error}): get it again") from None
     parsed.no_truncation()
     parsed.no_padding()
     return parsed
@@ -56,10 +52,7 @@ def own_end(tokenizer: Tokenizer) -> int | None:
     declared = [settings(tokenizer, name).get("eos_token") for name in SETTINGS]
     ends = [end.get("content", end) if isinstance(end, dict) else end for end in declared if end]
     if wrong := [end for end in ends if not isinstance(end, str)]:
-        raise UsageError(
-            f"{tokenizer} has the eos_token {wrong[0]!r}: in {' and '.join(SETTINGS)}, it must be "
-            'the text of a token, such as "</s>"'
-        )
+        raise UsageError(f"{tokenizer} has the eos_token {wrong[0]!r}: make it a token's text")
     numbers = map(parse(tokenizer).token_to_id, ends + _USUAL_ENDS)
     return next((number for number in numbers if number is not None), None)
 
@@ -79,10 +72,8 @@ def chat_tokenizer(tokenizer: Tokenizer) -> Any:
     try:
         return _load(GENERIC, tokenizer.files)
     except (TypeError, ValueError, KeyError, AttributeError) as error:
-        problem = " ".join(str(error).split())[:200]
-        raise UsageError(
-            f"transformers cannot load {tokenizer} ({problem}): fix its files"
-        ) from None
+        problem = f"transformers cannot load {tokenizer} ({first_words(error)})"
+        raise UsageError(f"{problem}: fix its files") from None
 
 
 def rebuilt_by_class(tokenizer: Tokenizer, model_type: str | None) -> bytes | None:
@@ -93,11 +84,10 @@ def rebuilt_by_class(tokenizer: Tokenizer, model_type: str | None) -> bytes | No
     and its class does not. Which class is used also depends on the model's `model_type`.
     """
     named = settings(tokenizer, SETTINGS[0]).get("tokenizer_class")
-    if named in (None, GENERIC, "TokenizersBackend") or not importlib.util.find_spec(
-        "transformers"
-    ):
+    if named in (None, GENERIC, "TokenizersBackend"):
         return None
     config = {"config.json": json.dumps({"model_type": model_type}).encode()} if model_type else {}
+    need("transformers")
     try:
         theirs = _load("AutoTokenizer", tokenizer.files | config).backend_tokenizer
     except Exception:  # such as a class in the model's own code, which is never run
@@ -133,16 +123,11 @@ def _describe(files: dict[str, bytes], name: str) -> Tokenizer:
     record = Tokenizer({"kind": "huggingface", "name": name}, files)
     vocabulary = parse(record).get_vocab()
     settings(record, "generation_config.json")  # if it is broken, say so now and not at the export
-    about = {
-        "kind": "huggingface",
-        "name": name,
-        "size": max(vocabulary.values()) + 1,
-        # Two tokenizers are the same to a model if each token has the same number in both.
-        "digest": hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16],
-        "end_of_text": own_end(record),
-        "files": sorted(files),
-    }
-    return Tokenizer(about, files)
+    # Two tokenizers are the same to a model if each token has the same number in both.
+    digest = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
+    record.about.update(size=max(vocabulary.values()) + 1, digest=digest)
+    record.about.update(end_of_text=own_end(record), files=sorted(files))
+    return record
 
 
 def of_checkpoint(path: Path) -> Tokenizer:
@@ -192,11 +177,8 @@ class Codec:
     def decode(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """A character can take several tokens, and is held back until it is whole."""
         if self._kind == "bytes":
-            yield from codecs.iterdecode((bytes([token]) for token in tokens), "utf-8", "replace")
-        elif self._kind == "huggingface":
-            yield from self._stream(prompt, tokens)
-        else:
-            yield from (self._alphabet[token] for token in tokens)
+            return codecs.iterdecode((bytes([token]) for token in tokens), "utf-8", "replace")
+        return self._stream(prompt, tokens) if self._parsed else (self._alphabet[t] for t in tokens)
 
     def _stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
         start = need("tokenizers.decoders").DecodeStream

@@ -10,19 +10,17 @@ import dataclasses
 import json
 import os
 import resource
-import shutil
 import statistics
 import sys
 import time
-import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import checkpoint
 import parallel
@@ -30,9 +28,9 @@ from model import Transformer, softmax_stats_in_blocks
 from support import devices, run_and_exit
 from support.config import parse_flags
 from support.run_record import Plan
-from tools._common import loading, tensor_counter
+from tools._common import tensor_counter, trainers
 
-_WARM_UP, _TIMED = 2, int(os.environ.get("NANOSHARD_BENCH_STEPS", 5))
+_WARM_UP = 2  # steps, of seven or of --stop-after
 
 
 class _PlainBlock(nn.Module):
@@ -53,10 +51,8 @@ class _PlainBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.norm1(x)
-        q, k, v = (
-            linear(h).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-            for linear in (self.q, self.k, self.v)
-        )
+        q, k, v = self.q(h), self.k(h), self.v(h)
+        q, k, v = (t.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for t in (q, k, v))
         y = F.scaled_dot_product_attention(self._rotate(q), self._rotate(k), v, is_causal=True)
         x = x + self.o(y.transpose(1, 2).flatten(2))
         h = self.norm2(x)
@@ -84,7 +80,6 @@ def _pytorch_step(kind: str, plan: Plan, mesh: parallel.Mesh) -> Callable[[], ob
     if kind == "ddp":
         net = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
     elif kind == "fsdp":
-        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         how: Any = {"mesh": init_device_mesh("cpu", (world,))}
@@ -93,7 +88,6 @@ def _pytorch_step(kind: str, plan: Plan, mesh: parallel.Mesh) -> Callable[[], ob
         for module in *net[1:-2], net:
             fully_shard(module, **how)
     elif kind == "dtensor":
-        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.tensor import parallel as styles
 
         ranks = init_device_mesh("cpu", (world,))
@@ -131,67 +125,42 @@ def _pytorch_step(kind: str, plan: Plan, mesh: parallel.Mesh) -> Callable[[], ob
 def _head(kind: str, plan: Plan) -> Callable[[], object]:
     """The head and the loss, forward and backward; or their three matmuls and nothing else."""
     cfg, dtype = plan.cfg, getattr(torch, plan.cfg.dtype)
-    size = cfg.global_batch_size, cfg.seq_len
-    x = torch.randn(*size, cfg.n_embd, dtype=dtype, requires_grad=True)
     net = Transformer(dataclasses.replace(plan.shape, n_layer=0), cfg.seq_len, dtype=dtype)
-    if cfg.compile:
-        devices.compile_layers(net, cfg, plan.data)
-    head = net.layers[-1]
-    cast = head.table.detach().normal_(std=0.02).to(dtype)
-    batch = net.batch(torch.randint(len(cast), (len(x), cfg.seq_len + 1)), torch.tensor(True))
-
-    def ours() -> None:
-        logsumexp, target_logit = softmax_stats_in_blocks(head, x, batch.tokens, batch)
-        (logsumexp - target_logit).mean().backward()
-
+    head, size = net.layers[-1], (cfg.global_batch_size, cfg.seq_len + 1)
+    table = head.table.detach().normal_(std=0.02).to(dtype)
+    batch = net.batch(torch.randint(len(table), size), torch.tensor(True))
+    x = torch.randn(*batch.tokens.shape, cfg.n_embd, dtype=dtype, requires_grad=True)
     if kind == "head":
-        return ours
+        return lambda: softmax_stats_in_blocks(head, x, batch.tokens, batch).mean().backward()
     rows = x.detach().flatten(0, 1)
-    logits, dx, d_table = rows @ cast.T, torch.empty_like(rows), torch.empty_like(cast)
-
-    def bare() -> None:  # into memory that is there already
-        torch.mm(rows, cast.T, out=logits)
-        torch.mm(logits, cast, out=dx)
-        torch.mm(logits.T, rows, out=d_table)
-
-    return bare
+    logits, dx, d_table = rows @ table.T, torch.empty_like(rows), torch.empty_like(table)
+    products = (rows, table.T, logits), (logits, table, dx), (logits.T, rows, d_table)
+    return lambda: [torch.mm(a, b, out=out) for a, b, out in products]
 
 
-def _tensor_peaks(step: Callable[[], object]) -> list[float]:
-    """The bytes of tensors at the peak of one more step, and how many of them the step added."""
-    with tensor_counter.counting("cpu", existing=True) as memory:
-        resting = memory.live
-        step()
-    return [memory.peak, memory.peak - resting]
-
-
-def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], dict[str, float]]:
-    """1 GB in all, as 64 tensors on each rank."""
+def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], float]:
+    """1 GB in all, as 64 tensors on each rank. A save returns how long training would pause."""
     rank, size = mesh.world.rank, 10**9 // 4 // 64 // mesh.world.size
     tensors = {f"rank{rank}.{number}": torch.rand(size) for number in range(64)}
     saver, state = checkpoint.Checkpointer(folder, devices.all_ranks(mesh)), checkpoint.TrainState()
     folder.mkdir(exist_ok=True)
 
-    def save() -> dict[str, float]:
-        state.step += 1
+    def save() -> float:
+        state.step, began = state.step + 1, time.perf_counter()
         if kind == "save":
-            began = time.perf_counter()
             saver.save(state, [checkpoint.Box(n, (size,), 0, t) for n, t in tensors.items()], {})
-            pause = time.perf_counter() - began
-            if error := saver.wait():
-                raise error
-            return {"pause": pause}
-        if kind == "save-dcp":
+        elif kind == "save-dcp":
             from torch.distributed.checkpoint.state_dict_saver import save
 
             save(tensors, checkpoint_id=folder / str(state.step))
-            return {}
-        with open(folder / f"{state.step}-{rank}", "wb") as file:
-            for tensor in tensors.values():
-                file.write(tensor.numpy().data)
-            file.flush()
-            os.fsync(file.fileno())
-        return {}
+        else:
+            with open(folder / f"{state.step}-{rank}", "wb", buffering=0) as file:
+                file.writelines(tensor.numpy().data for tensor in tensors.values())
+                os.fsync(file.fileno())
+        pause = time.perf_counter() - began
+        if error := saver.wait():
+            raise error
+        return pause
 
     return save
 
@@ -199,13 +168,13 @@ def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], dict[str
 def _work() -> None:
     kind = sys.argv[1]
     # Peers get the same threads and allocator settings.
-    plan, mesh = loading.join_ranks(parse_flags(sys.argv[2:]))
+    plan, mesh = trainers.join_ranks(parse_flags(sys.argv[2:]))
     idle = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     step: Callable[[], Any]
     if kind == "documents":  # the text is bytes, and about one in 256 of them is this
         plan.data.corpora[0].train.end_of_text = ord("#")
-    if kind in ("nanoshard", "documents"):
-        step = loading.new_trainer(plan, mesh).step
+    if kind in ("ours", "documents"):
+        step = trainers.new_trainer(plan, mesh).step
     elif kind.startswith("head"):
         step = _head(kind, plan)
     elif kind.startswith("save"):
@@ -213,33 +182,25 @@ def _work() -> None:
     else:
         step = _pytorch_step(kind, plan, mesh)
 
-    seconds: list[float] = []
-    results: list[Any] = []
-    for _ in range(_WARM_UP + _TIMED):
+    seconds, results, ranks = [], list[Any](), devices.all_ranks(mesh)
+    for _ in range(plan.cfg.stop_after or 7):
         began = time.perf_counter()
         results.append(step())
-        if dist.is_initialized():
-            dist.barrier()
+        ranks.vote(False)  # a barrier
         seconds.append(time.perf_counter() - began)
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - idle
-    sizes = [grown * (1.0 if sys.platform == "darwin" else 1e3)]
-    if os.environ.get("NANOSHARD_BENCH_TENSORS") and not plan.cfg.compile:
-        sizes += _tensor_peaks(step)
-    fullest = torch.tensor(sizes, dtype=torch.float64) / 1e6
-    if dist.is_initialized():
-        dist.all_reduce(fullest, dist.ReduceOp.MAX)
+    sizes = {"memory_mb": grown / (1e6 if sys.platform == "darwin" else 1e3)}
+    if not plan.cfg.compile and not kind.startswith("save"):
+        with tensor_counter.counting(mesh.device, existing=True) as memory:
+            step()
+        sizes["tensors_mb"] = memory.peak / 1e6
     report = {"seconds": min(seconds[_WARM_UP:]), "dtype": plan.cfg.dtype}
-    report |= zip(("memory_mb", "tensors_mb", "step_mb"), fullest.tolist(), strict=False)
+    everyones = ranks.together(lambda: sizes)
+    report |= {name: max(each[name] for each in everyones) for name in sizes}
     if kind == "save":
-        report["pause"] = statistics.median(result["pause"] for result in results[_WARM_UP:])
-    if kind == "head":  # timed in turn with its matmuls, so that the machine's drift cancels
-        bare = _head("head-bare", plan)
-        pairs = [[timeit.timeit(work, number=1) for work in (step, bare)] for _ in range(9)]
-        report["times_matmuls"] = statistics.median(ours / least for ours, least in pairs)
-    if mesh.world.rank == 0:
+        report["pause"] = statistics.median(results[_WARM_UP:])
+    if ranks.rank == 0:
         print(json.dumps(report))
-        if kind.startswith("save"):
-            shutil.rmtree(plan.cfg.out_dir)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 import checkpoint
-from support import UsageError, run_record
+from support import run_record
 from support.token_files import UNKNOWN, Tokenizer
 from tools._common import cli, eos_tokens, loading, tokenizing
 from tools.hf import _families, _weights
@@ -27,8 +27,7 @@ def _import_tokenizer(folder: Path, source: str, config: dict[str, Any]) -> Toke
         return tokenizing.from_folder(folder, source)
     if (folder / "tokenizer_config.json").exists():
         cli.warn(
-            f"{source} has no tokenizer.json, so its tokenizer is left behind: save one with "
-            "transformers' AutoTokenizer"
+            f"{source} has no tokenizer.json, so it gets no tokenizer: let AutoTokenizer save one"
         )
     return UNKNOWN
 
@@ -38,30 +37,21 @@ def import_model(source: str, out: str | Path) -> None:
     with cli.new_folder(Path(out)) as draft:
         folder = cli.fetch(source, ["config.json"])  # refuse before the large download
         config = _read_json(folder / "config.json")
-        try:
-            shape, context = _families.read_config(config), _families.context_of(config)
-        except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
-            raise UsageError(f"{source}'s config.json is broken at {error}: get it again") from None
+        shape, theirs = _families.read_config(config), _families.complete(config)
         weights = _weights.list_weights(shape, config["model_type"])
-        for warning in _families.ignored_settings(config):
-            cli.warn(warning)
+        for key in filter(config.get, _families.IGNORED):
+            cli.warn(f"training ignores {key} = {config[key]}: {_families.IGNORED[key]}")
 
         folder = cli.fetch(source, ["model*.safetensors*", *tokenizing.FILES])
         tokenizer = _import_tokenizer(folder, source, config)
-        imported = {
-            "config": {key: config[key] for key in config if key not in _STALE},
-            "end_of_text": tokenizer.about.get("end_of_text"),
-        }
+        imported: Any = {"config": {key: config[key] for key in config if key not in _STALE}}
+        imported["end_of_text"] = tokenizer.about.get("end_of_text")
         if (folder / "generation_config.json").exists():  # here too, as there may be no tokenizer
             imported["generation_config"] = _read_json(folder / "generation_config.json")
-        info = {
-            "model": vars(shape),
-            "config": {"seq_len": context},
-            "data": {},
-            "tokenizer": tokenizer.about,
-            "origin": {"imported": imported},  # every fine-tune of this model passes it on
-        }
-        _weights.to_checkpoint(folder, weights, draft, info, tokenizer.files)
+        info: Any = {"model": vars(shape), "config": {"seq_len": theirs.max_position_embeddings}}
+        info |= {"data": {}, "tokenizer": tokenizer.about}
+        info |= {"origin": {"imported": imported}}  # every fine-tune of this model passes it on
+        checkpoint.write(draft, _weights.files_of_boxes(folder, weights), info, tokenizer.files)
     count = sum(weight.size for weight in weights)
     print(f"{count:,} parameters, tokenizer {tokenizer}; use --init-from {out}")
 
@@ -82,17 +72,14 @@ def _portable(tokenizer: Tokenizer, model_type: str) -> dict[str, bytes]:
     return tokenizer.files | {"tokenizer_config.json": json.dumps(config, indent=2).encode()}
 
 
-def export_model(
-    run: str | Path, out: str | Path, dtype: str = "float32", shard_mb: float = 5000
-) -> None:
+def export_model(run: Path, out: Path, dtype: str = "float32", shard_mb: float = 5000) -> None:
     """Write a run's newest checkpoint as a folder that transformers loads."""
     with checkpoint.reading(run) as path, cli.new_folder(Path(out)) as folder:
         manifest = checkpoint.read_manifest(path)
         shape, imported = loading.checked_shape(path, manifest), loading.imported(manifest)
-        context = run_record.longest_context(manifest)
-        config = _families.write_config(shape, context, imported.get("config"))
+        config = _families.write_config(shape, imported.get("config"))
+        config["max_position_embeddings"] = run_record.longest_context(manifest)
         weights = _weights.list_weights(shape, config["model_type"])
-        checkpoint.verify(path)
 
         tokenizer = tokenizing.of_checkpoint(path)
         ends = eos_tokens.Ends(tokenizer, imported)
@@ -106,8 +93,7 @@ def export_model(
             files["generation_config.json"] = json.dumps(generation, indent=2).encode()
         for name, content in files.items():
             (folder / name).write_bytes(content)
-        as_type = getattr(torch, dtype)
-        _weights.to_safetensors(path, manifest, weights, folder, as_type, shard_mb * 1e6)
+        _weights.to_safetensors(path, weights, folder, getattr(torch, dtype), int(shard_mb * 1e6))
     named = str(tokenizing.settings(tokenizer, "tokenizer_config.json").get("tokenizer_class"))
     if config["model_type"] == "qwen2" and "tokenizer.json" in files and "Qwen2" not in named:
         cli.warn(
@@ -127,7 +113,8 @@ def _convert() -> None:
     give.add_argument("source", metavar="RUN_OR_CHECKPOINT")
     give.add_argument("out", metavar="DIR")
     give.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    give.add_argument("--shard-mb", type=float, default=5000, help="largest file (default: 5000)")
+    size = cli.within(float, 1e-6)
+    give.add_argument("--shard-mb", type=size, default=5000, help="largest file (default: 5000)")
     args = parser.parse_args()
     if args.command == "import":
         import_model(args.source, args.out)

@@ -1,235 +1,130 @@
 """The transformers architectures that model.py can match: their config.json and tensor names."""
 
+import contextlib
+import copy
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 from model import ModelConfig
 from support import UsageError
+from tools._common import cli
 
 Settings = dict[str, Any]  # a config.json
 
+# For each field of ModelConfig, its key in config.json.
+_KEYS = dict(vocab_size="vocab_size", n_layer="num_hidden_layers", n_embd="hidden_size")
+_KEYS |= dict(n_head="num_attention_heads", n_kv_head="num_key_value_heads", head_width="head_dim")
+_KEYS |= dict(ffn_hidden="intermediate_size", tie_embeddings="tie_word_embeddings")
+_KEYS |= dict(norm_eps="rms_norm_eps")
+_MIXTRAL = _KEYS | dict(n_expert="num_local_experts", moe_top_k="num_experts_per_tok")
+_QWEN_MOE = _MIXTRAL | dict(n_expert="num_experts", ffn_hidden="moe_intermediate_size")
+_QWEN_MOE |= dict(moe_every="decoder_sparse_step", moe_norm_gates="norm_topk_prob")
+_LLAMA_3 = dict(rope_factor="factor", rope_context="original_max_position_embeddings")
+_LLAMA_3 |= dict(rope_low_turns="low_freq_factor", rope_high_turns="high_freq_factor")
 
-class _Family(NamedTuple):
-    title: str  # of its classes
-    defaults: Settings  # what transformers assumes where config.json is silent
-    always: dict[str, bool] = {}  # the fields of ModelConfig that all its models have
-    keys: dict[str, str] = {}  # ours: theirs, besides `_KEYS`
-
-
-_KEYS = {
-    "vocab_size": "vocab_size",
-    "n_layer": "num_hidden_layers",
-    "n_head": "num_attention_heads",
-    "n_kv_head": "num_key_value_heads",
-    "n_embd": "hidden_size",
-    "head_width": "head_dim",
-    "ffn_hidden": "intermediate_size",
-    "tie_embeddings": "tie_word_embeddings",
-    "rope_theta": "rope_theta",
-    "norm_eps": "rms_norm_eps",
+# By model_type: the title of its classes, its keys, and the switches that all its models have on.
+# A model exports as the first family that has all of it.
+_FAMILIES: dict[str, tuple[str, dict[str, str], list[str]]] = {
+    "llama": ("Llama", _KEYS, []),
+    "mistral": ("Mistral", _KEYS, []),
+    "qwen2": ("Qwen2", _KEYS, ["qkv_bias"]),
+    "qwen3": ("Qwen3", _KEYS, ["qk_norm"]),
+    "mixtral": ("Mixtral", _MIXTRAL, []),
+    "qwen3_moe": ("Qwen3Moe", _QWEN_MOE, ["qk_norm"]),
 }
-_ROPE_KEYS = {
-    "rope_factor": "factor",
-    "rope_context": "original_max_position_embeddings",
-    "rope_low_turns": "low_freq_factor",
-    "rope_high_turns": "high_freq_factor",
-}
-_DEFAULTS = {
-    "num_key_value_heads": None,  # as many as query heads
-    "head_dim": None,
-    "tie_word_embeddings": False,
-    "rope_theta": 1e4,
-    "rms_norm_eps": 1e-6,
-    "max_position_embeddings": 32768,
-}
-_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
-_FAMILIES = {  # by model_type; a model exports as the first that has all of it
-    "llama": _Family("Llama", {"max_position_embeddings": 2048}),
-    "mistral": _Family("Mistral", _MISTRAL | {"sliding_window": 4096}),
-    "qwen2": _Family("Qwen2", {"num_key_value_heads": 32}, {"qkv_bias": True}),
-    "qwen3": _Family("Qwen3", {"num_key_value_heads": 32, "head_dim": 128}, {"qk_norm": True}),
-    "mixtral": _Family(
-        "Mixtral",
-        _MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
-        keys={"n_expert": "num_local_experts", "moe_top_k": "num_experts_per_tok"},
-    ),
-    "qwen3_moe": _Family(
-        "Qwen3Moe",
-        {"num_key_value_heads": 4, "decoder_sparse_step": 1, "norm_topk_prob": False},
-        {"qk_norm": True},
-        {
-            "n_expert": "num_experts",
-            "moe_top_k": "num_experts_per_tok",
-            "moe_every": "decoder_sparse_step",
-            "moe_norm_gates": "norm_topk_prob",
-            "ffn_hidden": "moe_intermediate_size",
-        },
-    ),
-}
-_IMPLEMENTED: Settings = {  # the only value of each setting that model.py implements
-    "attention_bias": False,  # Llama's and Qwen3's is on the output matrix too
-    "mlp_bias": False,
-    "sliding_window": None,
-    "use_sliding_window": False,
-    "hidden_act": "silu",
-    "is_causal": True,
-    "mlp_only_layers": [],
-    "partial_rotary_factor": 1.0,
-    "rope_interleaved": False,
-    "quantization_config": None,
-}
-_IGNORED = {  # these change training, and not the model
+# model.py implements these only where they are off or absent, and the next only at these values.
+_OFF = "attention_bias mlp_bias sliding_window use_sliding_window mlp_only_layers rope_interleaved"
+_OFF += " quantization_config"
+_ONLY = dict(hidden_act="silu", is_causal=True, partial_rotary_factor=1.0)
+IGNORED = {  # these change training, and not the model
     "attention_dropout": "--dropout is on the residual branches",
     "router_jitter_noise": "the router has no noise",
     "output_router_logits": "the balance loss has the weight --moe-aux-coef",
 }
 
-# --- From config.json ----------------------------------------------------------------------------
 
-
-def _complete(config: Settings) -> Settings:
-    """Fill in the defaults, and unify the keys that transformers 4 and 5 name differently."""
-    kind = config.get("model_type")
-    if kind not in _FAMILIES:
-        raise UsageError(
-            f"model_type {kind!r} is not implemented: choose one of {', '.join(_FAMILIES)}"
-        )
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    null_counts = ("sliding_window", "num_key_value_heads")  # elsewhere, null means absent
-    given = {k: v for k, v in (config | rope).items() if v is not None or k in null_counts}
-    config = _DEFAULTS | _FAMILIES[kind].defaults | given
-    config["rope_type"] = rope.get("rope_type", rope.get("type", "default"))
-    if any(isinstance(value, dict) for value in rope.values()):
-        config["rope_type"] = "one for each type of layer"
-    config.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
-    if experts := config.get("num_experts", config.get("num_local_experts")):
-        config["num_experts"] = config["num_local_experts"] = experts
-    config["num_key_value_heads"] = config["num_key_value_heads"] or config["num_attention_heads"]
-    if kind.startswith("qwen"):  # it has a window only with use_sliding_window
-        config["sliding_window"] = None
-    if kind == "qwen2":  # which has its three biases whatever this says
-        config["attention_bias"] = False
-    return config
-
-
-def _not_implemented(config: Settings) -> list[str]:
-    names = [key for key, ours in _IMPLEMENTED.items() if config.get(key) not in (None, ours)]
-    if config.get("decoder_sparse_step", 1) > 1:  # our dense layers are as wide as an expert
-        same = config["intermediate_size"] == config["moe_intermediate_size"]
-        names += [] if same else ["decoder_sparse_step", "moe_intermediate_size"]
-    refused = [f"{name} = {config[name]}" for name in names]
-    if others := set(config.get("layer_types") or []) - {"full_attention"}:
-        refused.append(f"layer_types ({', '.join(sorted(others))})")
-    if config["rope_type"] not in ("default", "llama3"):
-        refused.append(f"rope_scaling ({config['rope_type']})")
-    return refused
+def complete(config: Settings) -> Any:
+    """transformers' own reading of a config.json, with its defaults and its present names."""
+    if (kind := config.get("model_type")) not in _FAMILIES:
+        raise UsageError(f"model_type {kind!r} is not implemented: choose {', '.join(_FAMILIES)}")
+    given = {k: v for k, v in config.items() if v is not None or k == "sliding_window"}
+    make = cli.need("transformers").AutoConfig.for_model
+    try:
+        return make(**copy.deepcopy(given))
+    except Exception as error:  # its checks raise many kinds
+        raise UsageError(f"config.json is broken ({cli.first_words(error)}): fix it") from None
 
 
 def read_config(config: Settings) -> ModelConfig:
-    """A malformed config raises KeyError, TypeError or ValueError."""
-    config = _complete(config)
-    if refused := _not_implemented(config):
+    theirs = complete(config)
+    (_, keys, always), rope = _FAMILIES[theirs.model_type], theirs.rope_parameters
+    settings = theirs.to_dict() | rope
+    if "qkv_bias" in always:  # it has its three biases whatever this says
+        settings["attention_bias"] = False
+    names = [name for name in _OFF.split() if settings.get(name)]
+    names += [name for name in _ONLY if settings.get(name) not in (None, _ONLY[name])]
+    if settings.get("decoder_sparse_step", 1) > 1:  # our dense layers are as wide as an expert
+        is_as_wide = theirs.intermediate_size == theirs.moe_intermediate_size
+        names += [] if is_as_wide else ["decoder_sparse_step", "moe_intermediate_size"]
+    refused = [f"{name} = {settings[name]}" for name in names]
+    refused += sorted(set(settings.get("layer_types") or []) - {"full_attention"})
+    if rope["rope_type"] not in ("default", "llama3") or dict in map(type, rope.values()):
+        refused.append(f"rope_scaling {rope}")
+    if refused:
         raise UsageError(f"not implemented: {', '.join(refused)}; choose a model without that")
-    family = _FAMILIES[config["model_type"]]
-    keys = _KEYS | family.keys | (_ROPE_KEYS if config["rope_type"] == "llama3" else {})
-    config["head_dim"] = (
-        config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
-    )
-    kinds: Settings = {field.name: field.type for field in dataclasses.fields(ModelConfig)}
-    for ours, theirs in keys.items():
-        kind, value = kinds[ours], config[theirs]
-        fits = isinstance(value, int | float if kind is float else kind)
-        if not fits or (kind is not bool and value <= 0):
-            raise ValueError(f"{theirs} = {value!r}")
-    fields: Any = {ours: config[theirs] for ours, theirs in keys.items()} | family.always
+    fields: Any = {ours: getattr(theirs, key, None) for ours, key in keys.items()}
+    fields |= {ours: rope[key] for ours, key in _LLAMA_3.items() if rope["rope_type"] == "llama3"}
+    fields |= dict.fromkeys(always, True) | {"rope_theta": rope["rope_theta"]}
+    for ours in (name for name, x in fields.items() if type(x) in (int, float) and x <= 0):
+        raise UsageError(f"config.json has {keys.get(ours, ours)} = {fields[ours]}: fix it")
     return _plain(ModelConfig(**fields))
-
-
-def context_of(config: Settings) -> int:
-    return int(_complete(config)["max_position_embeddings"])
-
-
-def ignored_settings(config: Settings) -> list[str]:
-    return [
-        f"training ignores {key} = {config[key]}: {ours}"
-        for key, ours in _IGNORED.items()
-        if config.get(key)
-    ]
 
 
 def _plain(shape: ModelConfig) -> ModelConfig:
     """The same model, with defaults in the fields that have no effect on it."""
     idle = [] if shape.n_expert else ["moe_top_k", "moe_every", "moe_norm_gates"]
-    idle += list(_ROPE_KEYS) if shape.rope_factor == 1 else []
+    idle += list(_LLAMA_3) if shape.rope_factor == 1 else []
     idle += ["head_width"] if shape.head_dim * shape.n_head == shape.n_embd else []
     return dataclasses.replace(shape, **{name: getattr(ModelConfig, name) for name in idle})
 
 
-# --- To config.json ------------------------------------------------------------------------------
-
-
-def _as_family(shape: ModelConfig, kind: str) -> Settings:
-    family = _FAMILIES[kind]
-    config: Settings = {"architectures": [f"{family.title}ForCausalLM"], "model_type": kind}
-    for ours, theirs in [*_KEYS.items(), *family.keys.items()]:
-        config[theirs] = getattr(shape, ours)
+def as_family(shape: ModelConfig, kind: str) -> Settings:
+    """As much of the shape as this family can say."""
+    title, keys, _ = _FAMILIES[kind]
+    config: Settings = {"architectures": [f"{title}ForCausalLM"], "model_type": kind}
+    config |= {key: getattr(shape, ours) for ours, key in [*_KEYS.items(), *keys.items()]}
     config |= {"head_dim": shape.head_dim, "hidden_act": "silu", "bos_token_id": None}
-    if "sliding_window" in family.defaults:
-        config["sliding_window"] = None
-    if shape.rope_factor != 1:
-        scaling = {theirs: getattr(shape, ours) for ours, theirs in _ROPE_KEYS.items()}
-        config["rope_scaling"] = {"rope_type": "llama3"} | scaling
-    return config
+    return config | ({"sliding_window": None} if kind == "mistral" else {}) | _renamed(shape, kind)
 
 
-def _with_older_keys(config: Settings, shape: ModelConfig) -> Settings:
-    """transformers 4 ignores the keys that version 5 renamed, and silently uses its defaults: for
-    example, a rotary base of 10,000 in place of the one in `rope_parameters`."""
-    older = _as_family(shape, config["model_type"])
-    names = [name for name in ("rope_theta", "rope_scaling", "num_experts") if name in older]
-    return config | {name: older[name] for name in names if config.get(name) is None}
+def _renamed(shape: ModelConfig, kind: str) -> Settings:
+    """The keys that transformers 5 has renamed, under both names. Version 4 would silently use its
+    defaults: for example, a rotary base of 10,000 in place of the one in `rope_parameters`."""
+    scaling = {"rope_type": "llama3"} | {key: getattr(shape, x) for x, key in _LLAMA_3.items()}
+    older = {"rope_theta": shape.rope_theta, "rope_scaling": scaling}
+    if shape.rope_factor == 1:
+        scaling, older["rope_scaling"] = {"rope_type": "default"}, None
+    older |= {"num_experts": shape.n_expert} if kind == "qwen3_moe" else {}
+    return older | {"rope_parameters": scaling | {"rope_theta": shape.rope_theta}}
 
 
-def _with_rope_theta(config: Settings, theta: float) -> Settings:
-    """A run may have changed it. transformers keeps it in one of three places."""
-    if _complete(config)["rope_theta"] == theta:
-        return config
-    nested = [
-        key
-        for key in ("rope_parameters", "rope_scaling")
-        if "rope_theta" in (config.get(key) or {})
-    ]
-    return (
-        config
-        | {"rope_theta": theta}
-        | {key: config[key] | {"rope_theta": theta} for key in nested}
-    )
-
-
-def write_config(shape: ModelConfig, context: int, original: Settings | None) -> Settings:
+def write_config(shape: ModelConfig, original: Settings | None) -> Settings:
     """The config that the model was imported with, or else that of the first family that fits.
     A config must read back as exactly this shape, so no field is dropped, not even a user's own."""
-    shape = _plain(shape)
-    kinds = [kind for kind in _FAMILIES if bool(_FAMILIES[kind].keys) == bool(shape.n_expert)]
-    if shape.n_embd % shape.n_head and not shape.n_expert:
-        kinds.remove("llama")  # transformers refuses that, whatever the head's width
-    configs = [_with_rope_theta(original, shape.rope_theta)] if original else []
-    configs += [_as_family(shape, kind) for kind in kinds]
-    misses = []
-    for config in configs:
-        config = config | {"max_position_embeddings": context}
-        theirs = vars(read_config(config))
-        differing = [name for name, value in vars(shape).items() if theirs[name] != value]
-        if not differing:
-            return _with_older_keys(config, shape)
-        misses.append((config["model_type"], differing))
-    kind, names = min(misses, key=lambda miss: len(miss[1]))
-    ours = ", ".join(f"{name} = {getattr(shape, name)}" for name in names)
-    also = [f"--{name.replace('_', '-')}" for name in _FAMILIES[kind].always if name not in names]
-    flags = " (--moe-every 1 would do)" if names == ["moe_every"] else ""
+    shape, misses = _plain(shape), {}
+    configs = [original | _renamed(shape, original["model_type"])] if original else []
+    for config in configs + [as_family(shape, kind) for kind in _FAMILIES]:
+        with contextlib.suppress(UsageError):  # such as a Llama whose heads do not divide its width
+            theirs = vars(read_config(config))
+            if theirs == vars(shape):
+                return config
+            if theirs["n_expert"] == shape.n_expert:
+                misses[config["model_type"]] = [n for n in theirs if theirs[n] != vars(shape)[n]]
+    kind = min(misses, key=lambda kind: len(misses[kind]))
+    ours = ", ".join(f"{name} = {getattr(shape, name)}" for name in misses[kind])
+    problem = f"no family of transformers has this model; the nearest, {kind}, cannot have {ours}"
     raise UsageError(
-        f"no family of transformers has this model; the nearest, {' with '.join([kind, *also])}, "
-        f"cannot have {ours}{flags}: train without that to export, or use tools.sample"
+        f"{problem}: docs/models.md lists the flags that export, and tools.sample runs"
     )
 
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,16 +39,14 @@ class Weight(NamedTuple):
 def list_weights(shape: ModelConfig, kind: str) -> list[Weight]:
     """Those that model.py builds, if they are just the family's."""
     names = _families.tensor_names(shape, kind)
-    shards = {shard.name: shard for shard in parallel.shards_of(outline(shape, 1))}
+    net = outline(shape, 1)
+    shards = {shard.name: shard for shard in parallel.shards_of(net)}
     remedy = "only a model with that family's layers can be converted; tools.sample reads any"
-    if extra := [name for name in shards if name not in names]:
-        raise UsageError(f"{kind} has no place for model.py's weight {extra[0]}: {remedy}")
+    if extra := [name for name in [*shards, *net.saved_buffers()] if name not in names]:
+        raise UsageError(f"{kind} has no place for model.py's {extra[0]}: {remedy}")
     if lacking := [name for name in names if name not in shards]:
         raise UsageError(f"{kind} needs the weight {lacking[0]}, which model.py lacks: {remedy}")
-    return [
-        Weight(f"model.{name}", names[name], shard.shape, shard.role == "output")
-        for name, shard in shards.items()
-    ]
+    return [Weight(f"model.{n}", names[n], x.shape, x.role == "output") for n, x in shards.items()]
 
 
 # --- Importing -----------------------------------------------------------------------------------
@@ -65,15 +63,9 @@ def _open(file: Path) -> Iterator[Any]:
         raise UsageError(f"cannot read {file} ({error}): get it again") from None
 
 
-class _Stored(NamedTuple):
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self) -> Tensor:
-        with _open(self.file) as opened:
-            return opened.get_tensor(self.name)
+def _read_stored(file: Path, name: str) -> Tensor:
+    with _open(file) as opened:
+        return opened.get_tensor(name)
 
 
 def _files(folder: Path) -> list[Path]:
@@ -88,42 +80,35 @@ def _files(folder: Path) -> list[Path]:
         raise UsageError(f"{folder / _INDEX} is broken: get it again") from None
 
 
-def _find(folder: Path, weights: list[Weight]) -> dict[str, _Stored]:
-    """Where each weight is. All that the files' headers can tell is checked here, at the start."""
-    stored = {}
+def _find(folder: Path, weights: list[Weight]) -> dict[str, tuple[Path, str]]:
+    """Each weight's file, and its name there. All that the headers can tell is checked here."""
+    stored, shapes = {}, {}
     for file in _files(folder):
         with _open(file) as opened:
             for name in opened.keys():  # noqa: SIM118  (it is no dict)
-                header = opened.get_slice(name)
-                stored[name] = _Stored(file, name, tuple(header.get_shape()), header.get_dtype())
-    wanted = {weight.theirs for weight in weights}
+                stored[name], shapes[name] = (file, name), opened.get_slice(name).get_shape()
+                if (dtype := opened.get_slice(name).get_dtype()) not in "F16 BF16 F32 F64":
+                    raise UsageError(f"{name} is in {dtype}: choose an unquantized model")
+    wanted = {w.theirs: list(w.shape[::-1] if w.transposed else w.shape) for w in weights}
     if _HEAD in stored and _HEAD not in wanted:  # a tied table may be stored as either, or as both
-        head = stored.pop(_HEAD)
-        if not torch.equal(head.read(), stored.setdefault(_EMBEDDING, head).read()):
+        head, shapes[_EMBEDDING] = stored.pop(_HEAD), shapes[_HEAD]
+        if not _read_stored(*head).equal(_read_stored(*stored.setdefault(_EMBEDDING, head))):
             raise UsageError("lm_head differs from embed_tokens: set tie_word_embeddings to false")
-    for weight in weights:
-        found = stored.get(weight.theirs)
-        if not found or found.shape != (weight.shape[::-1] if weight.transposed else weight.shape):
-            raise UsageError(
-                f"{weight.theirs} is missing or does not fit config.json: get the model again"
-            )
-        if found.dtype not in ("F16", "BF16", "F32", "F64"):
-            raise UsageError(
-                f"not implemented: {weight.theirs} in {found.dtype}; choose an unquantized model"
-            )
     for name in stored:
         if name not in wanted and not name.endswith("rotary_emb.inv_freq"):
             raise UsageError(f"not implemented: the tensor {name}; choose a model without it")
+    for name in (name for name in wanted if shapes.get(name) != wanted[name]):
+        raise UsageError(f"{name} is missing or does not fit config.json: get the model again")
     return stored
 
 
-def _files_of_boxes(folder: Path, weights: list[Weight]) -> Iterator[list[checkpoint.Box]]:
+def files_of_boxes(folder: Path, weights: list[Weight]) -> Iterator[list[checkpoint.Box]]:
     """The weights in float32, in lists of `_FILE` values. A tensor may be cut between two lists."""
     stored = _find(folder, weights)
     progress = cli.Progress(sum(weight.size for weight in weights), "parameters")
     boxes, room = [], _FILE
     for weight in weights:
-        tensor, start = stored[weight.theirs].read(), 0
+        tensor, start = _read_stored(*stored[weight.theirs]), 0
         tensor = (tensor.T if weight.transposed else tensor).flatten()
         while start < weight.size:
             values = tensor[start : start + room].to(torch.float32, copy=True)
@@ -138,16 +123,6 @@ def _files_of_boxes(folder: Path, weights: list[Weight]) -> Iterator[list[checkp
                 room = _FILE
 
 
-def to_checkpoint(
-    folder: Path,
-    weights: list[Weight],
-    out: Path,
-    info: dict[str, Any],
-    attachments: Mapping[str, bytes],
-) -> None:
-    checkpoint.write(out, _files_of_boxes(folder, weights), info, attachments)
-
-
 # --- Exporting -----------------------------------------------------------------------------------
 
 
@@ -159,53 +134,23 @@ def _read(path: Path, manifest: dict[str, Any], weight: Weight, dtype: torch.dty
     return tensor.T.contiguous() if weight.transposed else tensor
 
 
-def _group(weights: list[Weight], limit: float) -> dict[str, list[Weight]]:
-    """By file name: up to `limit` values in each, or one larger tensor."""
-    groups: list[list[Weight]] = [[]]
-    size = 0
-    for weight in weights:
-        if groups[-1] and size + weight.size > limit:
-            groups.append([])
-            size = 0
-        groups[-1].append(weight)
-        size += weight.size
-    if len(groups) == 1:
-        return {_SINGLE: weights}
-    return {
-        f"model-{number:05d}-of-{len(groups):05d}.safetensors": group
-        for number, group in enumerate(groups, 1)
-    }
-
-
 def to_safetensors(
-    path: Path,
-    manifest: dict[str, Any],
-    weights: list[Weight],
-    out: Path,
-    dtype: torch.dtype,
-    file_bytes: float,
+    path: Path, weights: list[Weight], out: Path, dtype: torch.dtype, file_bytes: int
 ) -> None:
-    if buffers := [name for name in manifest["tensors"] if name.startswith("buffer.")]:
-        raise UsageError(
-            f"transformers has no place for model.py's buffer {buffers[0].removeprefix('buffer.')}:"
-            " only a model with a family's own layers can be converted; tools.sample reads any"
-        )
-    save_file = cli.need("safetensors.torch").save_file
+    manifest, library = checkpoint.verify(path), cli.need("safetensors")
     progress = cli.Progress(sum(weight.size for weight in weights), "parameters")
-    files = _group(weights, file_bytes / dtype.itemsize)
-    for name, group in files.items():
-        tensors = {}
-        for weight in group:
-            tensors[weight.theirs] = _read(path, manifest, weight, dtype)
-            progress.add(weight.size)
+    by_name = {weight.theirs: weight for weight in weights}
+    outlines = {w.theirs: torch.empty(w.shape, dtype=dtype, device="meta") for w in weights}
+    split = cli.need("huggingface_hub").split_torch_state_dict_into_shards
+    files = split(outlines, max_shard_size=file_bytes)
+    for file, names in files.filename_to_tensors.items():
+        tensors = {name: _read(path, manifest, by_name[name], dtype) for name in names}
         try:
-            save_file(tensors, out / name, {"format": "pt"})
-        except cli.need("safetensors").SafetensorError as error:
-            raise UsageError(f"cannot write {name} ({error}): make room on the disk") from None
-        os.chmod(out / name, out.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
-    if len(files) > 1:
-        index = {
-            "metadata": {"total_size": progress.total * dtype.itemsize},
-            "weight_map": {weight.theirs: name for name in files for weight in files[name]},
-        }
+            cli.need("safetensors.torch").save_file(tensors, out / file, {"format": "pt"})
+        except library.SafetensorError as error:
+            raise UsageError(f"cannot write {file} ({error}): make room on the disk") from None
+        os.chmod(out / file, out.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+        progress.add(sum(tensors.pop(name).numel() for name in names))
+    if files.is_sharded:
+        index = {"metadata": files.metadata, "weight_map": files.tensor_to_filename}
         (out / _INDEX).write_text(json.dumps(index, indent=2))

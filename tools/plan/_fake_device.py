@@ -7,7 +7,6 @@ meeting anyone. What is here fills the gaps between those and a real device.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -20,6 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import parallel
 from support import UsageError
+from support.bitwise import exact_pieces
 from support.config import Config
 from tools._common import collectives, tensor_counter
 
@@ -28,12 +28,14 @@ _FLASH = _aten._scaled_dot_product_flash_attention_for_cpu  # it saves what a GP
 _FLASH_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-class Announcements:
-    """A stage tells the next the shapes of what it sends. Here the dry runs of the stages come one
-    after another, and leave those for each other."""
+class Peers:
+    """A stage tells the next the shapes of what it sends, and all others the names that it logs.
+    Here the dry runs of the stages come one after another, and leave those for each other."""
 
-    def __init__(self) -> None:
+    def __init__(self, cfg: Config) -> None:
+        self._number = (exact_pieces(torch.zeros(())) if cfg.bitwise else torch.zeros(1)).shape
         self._shapes: dict[int, list] = {}  # of each chunk's input
+        self._logged: list[dict] = []
 
     def observe(self, what: Any, _: object) -> contextlib.AbstractContextManager:
         if isinstance(what, parallel.Transfer):
@@ -48,30 +50,31 @@ class Announcements:
         """Where the sender's dry run is still to come, the nearest chunk before it stands in."""
         kind, chunk, _micro = self._action
         known = max(number for number in self._shapes if number <= chunk + (kind == "B"))
-        objects[0] = [
-            each for each in self._shapes[known] if kind == "F" or each[2].is_floating_point
-        ]
+        objects[0] = [x for x in self._shapes[known] if kind == "F" or x[2].is_floating_point]
+
+    def gather(self, names: dict, *_: Any) -> None:
+        self._logged.append(names)
+
+    def broadcast(self, objects: list, *_: Any) -> None:
+        """Some rank has a part of the norm and of the loss, whether it is rehearsed or not."""
+        objects[0] = [dict.fromkeys(["loss", "squared_norm"], self._number), *self._logged]
 
 
 @contextlib.contextmanager
-def as_rank(cfg: Config, rank: int, world: int, told: Announcements) -> Iterator[parallel.Mesh]:
+def as_rank(cfg: Config, rank: int, world: int, peers: Peers) -> Iterator[parallel.Mesh]:
     """Inside this, meta tensors take the paths of `cfg.device`."""
-    patches: list[Any] = [
-        _claiming("is_cpu", cfg.device == "cpu"),
-        _claiming("is_cuda", cfg.device == "cuda"),
-        mock.patch.object(Tensor, "tolist", functools.partialmethod(_to_list, Tensor.tolist)),
-        mock.patch.object(torch, "searchsorted", _even_edges),
-        mock.patch.object(bias, "causal_lower_right", lambda *_: SimpleNamespace()),  # never built
-        mock.patch.object(F, "linear", functools.partial(_autocast, F.linear)),
-        mock.patch.object(dist, "send_object_list", told.send),
-        mock.patch.object(dist, "recv_object_list", told.receive),
-    ]
+    of_tensor: Any = {f"is_{kind}": _claiming(kind, cfg.device) for kind in ("cpu", "cuda")}
+    of_tensor["tolist"] = functools.partialmethod(_to_list, Tensor.tolist)
+    functional: Any = {"linear": functools.partial(_autocast, F.linear)}
     if cfg.device == "cpu" or cfg.dtype != "float64":  # a GPU has no fused kernel for that
-        patches.append(mock.patch.object(F, "scaled_dot_product_attention", _fused_attention))
+        functional["scaled_dot_product_attention"] = _fused_attention
     if cfg.device == "cuda":  # there it is one kernel, which saves only what a layer norm's does
-        patches.append(mock.patch.object(F, "rms_norm", _as_layer_norm))
-    for name in filter(functools.partial(hasattr, dist), collectives._KINDS):
-        patches.append(mock.patch.object(dist, name, _holding(getattr(dist, name))))
+        functional["rms_norm"] = lambda x, shape, weight=None, eps=0: F.layer_norm(x, shape, weight)
+    calls: Any = {
+        name: _holding(vars(dist)[name]) for name in collectives.KINDS & vars(dist).keys()
+    }
+    calls |= dict(send_object_list=peers.send, recv_object_list=peers.receive)
+    calls |= dict(gather_object=peers.gather, broadcast_object_list=peers.broadcast)
 
     def new_group(ranks: list[int]) -> Any:
         return dist.new_group(ranks) if rank in ranks else None
@@ -80,16 +83,16 @@ def as_rank(cfg: Config, rank: int, world: int, told: Announcements) -> Iterator
         stack.enter_context(mock.patch("sys.excepthook"))  # each new group would add a prefix
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
         stack.callback(dist.destroy_process_group)
-        for patch in patches:
-            stack.enter_context(patch)
+        for owner, stand_ins in (Tensor, of_tensor), (F, functional), (dist, calls):
+            stack.enter_context(mock.patch.multiple(owner, **stand_ins))
+        stack.enter_context(mock.patch.object(torch, "searchsorted", _even_edges))
+        stack.enter_context(mock.patch.object(bias, "causal_lower_right"))  # it is never built
         yield parallel.build_mesh(cfg, rank, world, META, new_group)
 
 
-def _claiming(name: str, answer: bool) -> Any:
-    real = getattr(Tensor, name)
-    return mock.patch.object(
-        Tensor, name, property(lambda x: answer if x.is_meta else real.__get__(x))
-    )
+def _claiming(kind: str, device: str) -> property:
+    real = getattr(Tensor, f"is_{kind}")
+    return property(lambda x: kind == device if x.is_meta else real.__get__(x))
 
 
 def _to_list(x: Tensor, real: Callable) -> Any:
@@ -110,10 +113,6 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, **h
     return _FLASH(q, k, v, is_causal=how.get("is_causal", False), attn_mask=attn_mask)[0]
 
 
-def _as_layer_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
-    return F.layer_norm(x, shape, weight)
-
-
 def _autocast(function: Callable, *args: Any, **kwargs: Any) -> Any:
     """Meta has no autocast, so `Setup.autocast` has turned on the CPU's."""
     if torch.is_autocast_enabled("cpu"):
@@ -121,22 +120,12 @@ def _autocast(function: Callable, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-class _Work:
-    """A real collective keeps its tensors alive for as long as anyone can wait for it."""
-
-    def __init__(self, arguments: tuple) -> None:
-        self._arguments = arguments
-
-    def wait(self) -> None:
-        pass
-
-
 def _holding(collective: Callable) -> Callable:
     @functools.wraps(collective)
-    def call(*args: Any, **kwargs: Any) -> _Work:
+    def call(*args: Any, **kwargs: Any) -> parallel.Work:
         if collective.__name__ == "all_to_all_single" and not args[0].is_meta:
             args[0].copy_(args[1])  # the experts' counts: every rank sends the same
-        return _Work((args, kwargs))
+        return parallel.Work(lambda: (args, kwargs))  # a real one keeps its tensors alive too
 
     return call
 
@@ -148,13 +137,7 @@ class Counters(tensor_counter.Memory):
     _known: dict[Any, tuple[Callable, int]] = {}
     flops = 0
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:  # nothing is compiled here, and guarding costs a fifth
-        return False
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if operator.is_view and operator is not _aten.lift_fresh.default:
             return operator(*args, **kwargs)
@@ -167,11 +150,9 @@ class Counters(tensor_counter.Memory):
             self.flops += known[1]
             return known[0](self, args)
         if operator is _aten._local_scalar_dense.default and args[0].is_meta:
-            raise UsageError(
-                "the model reads a tensor's value, as .item() and `if tensor:` do, and a plan has "
-                "no values: skip that line where `tensor.is_meta`"
-            )
-        result = super().__torch_dispatch__(operator, types, args, kwargs)
+            problem = "the model reads a tensor's value, as .item() does, and a plan has no values"
+            raise UsageError(f"{problem}: skip that line where `tensor.is_meta`")
+        result = super().__torch_dispatch__(operator, _, args, kwargs)
         flops = _flops(operator.overloadpacket, args, result)
         self.flops += flops
         if key[1] == _outline(args) and (again := _imitate(result, [*args, *kwargs.values()])):

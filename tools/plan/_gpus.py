@@ -46,14 +46,4 @@ GPUS = [  # the first that matches a name counts
     Gpu("A6000", 51, 32, 12.5),
     Gpu("RTX 4090", 25, 32, 12.5),
 ]
-MARGIN = "10% and 1 GB"
-COMMUNICATOR = 0.5e9  # bytes that NCCL may take for each; the margin has room for one
-
-
-def find_gpu(name: str) -> Gpu | None:
-    return logs.find_gpu(name, {gpu.name: gpu for gpu in GPUS})
-
-
-def room_for_tensors(memory: float) -> float:
-    """Less MARGIN, for the gaps in the allocator's blocks, the CUDA context and NCCL's buffers."""
-    return 0.9 * memory - 1e9
+COMMUNICATOR = 0.5e9  # bytes that NCCL may take for each

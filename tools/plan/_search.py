@@ -4,26 +4,26 @@ There are thousands of layouts, and a rehearsal takes seconds. So formulas put t
 rehearsals go down that list. Every number that is shown comes from a rehearsal.
 """
 
+import contextlib
 import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from model import ModelConfig
-from support import UsageError, config
+from support import UsageError, run_record
 from support.config import Config
-from support.run_record import new_shape
-from tools.plan import _step_time
-from tools.plan._dry_run import Rank, bytes_by_axis, rehearse
-from tools.plan._estimate import at_rest, likely_peak
-from tools.plan._gpus import COMMUNICATOR, Gpu, room_for_tensors
+from tools.plan import _guess, _step_time
+from tools.plan._dry_run import Rank, rehearse
+from tools.plan._gpus import COMMUNICATOR, Gpu
 
 _GRID = "tp", "cp", "pp", "ep", "etp"
 _WAY = "schedule", "virtual_stages", "shard_weights", "optimizer_instances", "recompute"
 CHOICES = *_GRID, *_WAY, "micro_batch_size"
 MOST_RANKS = 2**14
 _MOST_PASSES = 2**18  # micro-batches x chunks, in a step
-_WANTED, _MISSES = 3, 8  # a search ends after so many layouts that fit, or that do not
+_WANTED, _MISSES = 3, 10  # a search ends after so many layouts that fit, or that do not
 _DOUBT = 1.02  # a layout is tried if the formula has it over the memory by no more than this
 
 
@@ -34,172 +34,106 @@ class Job(NamedTuple):
     world: int
     gpu: Gpu
 
-    def room(self, cfg: Config, shape: ModelConfig) -> float:
-        """For a rank's tensors. On a CPU, the copy that a save writes from is among them."""
-        memory = self.gpu.gigabytes * 1e9
-        if cfg.device == "cuda":
-            return room_for_tensors(memory)
-        return 0.9 * memory - at_rest(cfg, shape, self.world, 0)[1]
+    def room(self, ranks: list[Rank]) -> float:
+        """For a rank's tensors, after 10% for the gaps in the allocator's blocks. On a GPU, CUDA's
+        context and NCCL's first communicator take 1 GB. On a CPU, a save's copy needs room."""
+        if self.cfg.device == "cuda":
+            taken = 1e9 + COMMUNICATOR * max([0, *(rank.communicators - 1 for rank in ranks)])
+        else:
+            taken = max([0, *(rank.saved for rank in ranks)])
+        return 0.9 * self.gpu.gigabytes * 1e9 - taken
 
     def settle(self, **choices: Any) -> tuple[Config, ModelConfig]:
-        cfg = config.fill_in(dataclasses.replace(self.cfg, **choices))
-        for problem in config.problems(cfg, self.world):
-            raise UsageError(problem)
-        cfg.micro_batch_size = cfg.micro_batch_size or config.default_micro_batch(cfg, self.world)
-        return cfg, self.inherited or new_shape(cfg)
+        cfg = dataclasses.replace(self.cfg, **choices)
+        cfg, shape = run_record.settle(cfg, self.inherited, self.world)
+        if (n := cfg.micro_batches(self.world)) * len(cfg.stage_of) > _MOST_PASSES:
+            remedy = "lower --global-batch-size, or raise --micro-batch-size"
+            raise UsageError(f"{n:,} micro-batches in a step are too many to plan: {remedy}")
+        return cfg, shape
 
 
-class Layout(NamedTuple):
-    cfg: Config
-    shape: ModelConfig
-    world: int
-    ranks: list[Rank]
-    room: float
-    traffic: dict[str, int]
-    idle: float
-    floor: float  # seconds
-    talking: float  # seconds on the busiest rank's links, hidden or not
-
-    @property
-    def peak(self) -> int:
-        return max(rank.peak for rank in self.ranks)
-
-    @property
-    def fits(self) -> bool:
-        return self.peak <= self.room
+class Layout:
+    def __init__(self, job: Job, cfg: Config, shape: ModelConfig, ranks: Any = None) -> None:
+        self.cfg, self.shape, self.world = cfg, shape, job.world
+        self.ranks: list[Rank] = ranks or list(rehearse(cfg, shape, job.world))
+        self.peak, self.room = max(rank.memory["peak"] for rank in self.ranks), job.room(self.ranks)
+        self.fits, self.idle = self.peak <= self.room, _step_time.idle_share(cfg, job.world)
+        loads = [_step_time.counted_load(cfg, job.gpu, rank) for rank in self.ranks]
+        self.floor, self.talking = _step_time.floor(cfg, job.world, loads, self.idle)
 
 
 def divisors(n: int) -> list[int]:
     return [d for d in range(1, n + 1) if n % d == 0]
 
 
-def _has_too_many_passes(cfg: Config, world: int) -> bool:
-    return cfg.micro_batches(world) * len(cfg.stage_of) > _MOST_PASSES
-
-
-def count(job: Job, cfg: Config, shape: ModelConfig) -> Layout:
-    if _has_too_many_passes(cfg, job.world):
-        raise UsageError(
-            f"{cfg.micro_batches(job.world):,} micro-batches in a step are too many to plan: "
-            "lower --global-batch-size, or raise --micro-batch-size"
-        )
-    return _add_up(job, cfg, shape, list(rehearse(cfg, shape, job.world)))
-
-
-def _for_nccl(cfg: Config, rank: Rank) -> float:
-    """Beyond the one communicator that is in the margin."""
-    return COMMUNICATOR * max(0, rank.communicators - 1) if cfg.device == "cuda" else 0
-
-
-def _add_up(job: Job, cfg: Config, shape: ModelConfig, ranks: list[Rank]) -> Layout:
-    idle = _step_time.idle_share(cfg, job.world)
-    loads = [_step_time.counted_load(cfg, job.gpu, rank) for rank in ranks]
-    traffic, seconds = bytes_by_axis(cfg, job.world, ranks), _seconds(job, cfg, loads, idle)
-    room = job.room(cfg, shape) - max(_for_nccl(cfg, rank) for rank in ranks)
-    return Layout(cfg, shape, job.world, ranks, room, traffic, idle, *seconds)
-
-
-def _seconds(
-    job: Job, cfg: Config, loads: list[_step_time.Load], idle: float
-) -> tuple[float, float]:
-    """The floor, and to break its ties the time on the links."""
-    talking = max(sum(load.talking.values()) for load in loads)
-    return round(_step_time.floor(cfg, job.world, loads, idle), 9), talking
-
-
 def _grids(job: Job) -> Iterator[dict[str, Any]]:
     """The ways to lay out the ranks."""
 
-    def sizes(name: str, ranks: int, wanted: bool = True) -> list[int]:
-        if name in job.given or not wanted:
-            return [getattr(job.cfg, name)]
-        return divisors(ranks) if ranks else []
+    def sizes(name: str, ranks: int) -> list[int]:
+        is_fixed = name in job.given or (name in ("ep", "etp") and not job.cfg.n_expert)
+        return [getattr(job.cfg, name)] if is_fixed else divisors(ranks)
 
-    experts, world = bool(job.cfg.n_expert), job.world
-    for pp in sizes("pp", world):
-        for tp in sizes("tp", world // pp):
-            for cp in sizes("cp", world // pp // tp):
-                for ep in sizes("ep", world // pp, experts):
-                    for etp in sizes("etp", min(world // pp // ep, job.gpu.linked), experts):
-                        yield {"tp": tp, "cp": cp, "pp": pp, "ep": ep, "etp": etp}
+    for pp in sizes("pp", job.world):
+        ranks, linked = job.world // pp, job.gpu.linked
+        for tp, ep in itertools.product(sizes("tp", ranks), sizes("ep", ranks)):
+            for cp in sizes("cp", ranks // tp):
+                for etp in sizes("etp", min(ranks // ep, linked)):
+                    yield {"tp": tp, "cp": cp, "pp": pp, "ep": ep, "etp": etp}
 
 
-def _ways(job: Job, cfg: Config) -> Iterator[dict[str, Any]]:
+def _ways(job: Job, tp: int, pp: int) -> set[tuple]:
     """The ways to run on one grid. GPipe is left out, as it is 1F1B with more memory."""
-    schedules = [("1f1b", 1)]
-    if cfg.pp > 1 or "virtual_stages" in job.given:
+    schedules, replicas = [("1f1b", 1)], job.world // (tp * pp)
+    if pp > 1 or "virtual_stages" in job.given:
         schedules += [("zero-bubble", 1), ("interleaved", 2), ("interleaved", 4)]
-    replicas = job.world // (cfg.tp * cfg.pp)
     # Hybrid sharding pays when the ranks that share weights fill one node, or a few.
-    nodes = (cfg.tp * replicas // (job.gpu.linked * n) for n in (1, 4, 16))
-    shardings = [(False, 1), *((True, n) for n in dict.fromkeys([1, *nodes]) if 0 < n < replicas)]
-    seen = []
-    for schedule, sharding, recompute in itertools.product(schedules, shardings, (False, True)):
-        values = zip(_WAY, (*schedule, *sharding, recompute), strict=True)
-        way = {name: job.given.get(name, value) for name, value in values}
-        if way not in seen:
-            seen.append(way)
-            yield way
+    nodes = (tp * replicas // (job.gpu.linked * n) for n in (1, 4, 16))
+    shardings = [(False, 1), *((True, n) for n in (1, *nodes) if 0 < n < replicas)]
+    ways = ((*a, *b, c) for a, b, c in itertools.product(schedules, shardings, (False, True)))
+    return {tuple(map(job.given.get, _WAY, way)) for way in ways}
 
 
 def _candidates(job: Job) -> Iterator[tuple[Config, ModelConfig]]:
     """All that can be built, with each micro-batch size up to the default."""
     for grid in _grids(job):
-        on_grid = dataclasses.replace(job.cfg, **grid)
-        for way in _ways(job, on_grid):
-            try:
-                cfg, shape = job.settle(**grid, **way)
-            except UsageError:
-                continue
-            # Under --bitwise the size is a part of the run, so it keeps its default.
-            is_fixed = cfg.bitwise or job.cfg.micro_batch_size
-            sizes = [cfg.micro_batch_size] if is_fixed else divisors(cfg.micro_batch_size)
-            for size in sizes:
-                cfg = dataclasses.replace(cfg, micro_batch_size=size)
-                if not _has_too_many_passes(cfg, job.world):
-                    yield cfg, shape
-
-
-def _guessed_rank(job: Job, cfg: Config, shape: ModelConfig) -> tuple:
-    stages = [0, cfg.pp // 2, cfg.pp - 1]
-    loads = {s: _step_time.guessed_load(cfg, shape, job.world, job.gpu, s) for s in set(stages)}
-    every = [loads.get(stage, loads[stages[1]]) for stage in range(cfg.pp)]
-    seconds = _seconds(job, cfg, every, _step_time.guessed_idle_share(cfg, job.world))
-    return *seconds, -cfg.micro_batch_size
+        for way in sorted(_ways(job, grid["tp"], grid["pp"])):
+            with contextlib.suppress(UsageError):
+                cfg, shape = job.settle(**grid, **dict(zip(_WAY, way, strict=True)))
+                # Under --bitwise the size is a part of the run, so it keeps its default.
+                sizes = divisors(cfg.micro_batch_size)[::-1]
+                for size in sizes[:1] if cfg.bitwise or job.cfg.micro_batch_size else sizes:
+                    yield dataclasses.replace(cfg, micro_batch_size=size), shape
 
 
 def search(job: Job, wanted: int = _WANTED) -> list[Layout]:
-    """The best layouts that fit, each on another grid; or else the one that comes nearest."""
-    queue = sorted(_candidates(job), key=lambda pair: _guessed_rank(job, *pair))
-    found: dict[tuple, Layout] = {}  # by grid
-    error, misses = 1 / _DOUBT, 0  # the most by which a miss has exceeded the formula
+    """The best layouts that fit, each on another grid."""
+    queue = sorted(_candidates(job), key=lambda x: _guess.seconds(x[0], x[1], job.world, job.gpu))
+    found, misses = dict[tuple, Layout](), 0  # by grid
+    errors = defaultdict[tuple, float](lambda: 1 / _DOUBT)  # by way: how far the formula fell short
     for cfg, shape in queue:
         if len(found) == wanted or misses == _MISSES:
             break
-        grid, room = tuple(getattr(cfg, name) for name in _GRID), job.room(cfg, shape)
-        guess, ranks = likely_peak(cfg, shape, job.world), []
-        if grid in found or guess * error > room:
+        grid, way = (tuple(getattr(cfg, name) for name in names) for names in (_GRID, _WAY))
+        guess, ranks = _guess.peak(cfg, shape, job.world), []
+        if grid in found or guess * errors[way] > job.room([]):
             continue
         for rank in rehearse(cfg, shape, job.world):
-            if rank.peak + _for_nccl(cfg, rank) > room:
-                error, misses = max(error, rank.peak / guess), misses + 1
-                break
             ranks.append(rank)
+            if (peak := max(each.memory["peak"] for each in ranks)) > job.room(ranks):
+                errors[way], misses = max(errors[way], peak / guess), misses + 1
+                break
         else:
-            found[grid] = _add_up(job, cfg, shape, ranks)
-    if queue and not found:
-        return [count(job, *min(queue, key=lambda pair: likely_peak(pair[0], pair[1], job.world)))]
+            found[grid] = Layout(job, cfg, shape, ranks)
     return sorted(found.values(), key=lambda layout: (layout.floor, layout.talking))
+
+
+def nearest(job: Job) -> Layout:
+    """Where nothing fits. If nothing can even be built, `settle` says why."""
+    pairs = list(_candidates(job)) or [job.settle()]
+    return Layout(job, *min(pairs, key=lambda pair: _guess.peak(pair[0], pair[1], job.world)))
 
 
 def on_more_ranks(job: Job) -> Layout | None:
     """The best on the fewest ranks that have room, doubling from the next power of two."""
-    for power in range(job.world.bit_length(), MOST_RANKS.bit_length()):
-        larger = job._replace(world=2**power)
-        has_hope = any(
-            likely_peak(cfg, shape, larger.world) <= _DOUBT * larger.room(cfg, shape)
-            for cfg, shape in _candidates(larger)
-        )
-        if has_hope and (best := search(larger, wanted=1)[0]).fits:
-            return best
-    return None
+    powers = range(job.world.bit_length(), MOST_RANKS.bit_length())
+    return next((x for n in powers for x in search(job._replace(world=2**n), wanted=1)), None)

@@ -10,11 +10,10 @@ import argparse
 import itertools
 import json
 import os
-import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -33,19 +32,10 @@ def _warn_of_dropped_prompt(first: Document, key: str) -> None:
     """Reading one field of a question and answer record would train on answers alone."""
     record = first.record or {}
     content = _conversations.decoded(record.get(key))
-    for name in _PROMPTS:
-        prompt = record.get(name)  # often a copy of text that `content` has too
-        if content and prompt and name != key and repr(prompt)[1:-1] not in repr(content):
-            rename = (
-                ""
-                if _conversations.format_of(record)
-                else " and use the fields prompt and completion"
-            )
-            cli.warn(
-                f"{first.place}: only {key!r} is read, so the model will not see {name!r}; to "
-                f"train on both, give no --text-key{rename}"
-            )
-            return
+    for name in filter(record.get, _PROMPTS):  # often a copy of text that `content` has too
+        if content and name != key and repr(record[name])[1:-1] not in repr(content):
+            remedy = f"for both, give no --text-key, and name the fields {_conversations.FORMATS}"
+            return cli.warn(f"{first.place}: only {key!r} is read, and not {name!r}; {remedy}")
 
 
 def _choose_encoder(args: argparse.Namespace, tokenizer: Tokenizer, first: Document) -> Encoder:
@@ -63,83 +53,47 @@ def _choose_encoder(args: argparse.Namespace, tokenizer: Tokenizer, first: Docum
     if _conversations.holds_messages(record.get(key)):
         return ChatEncoder(tokenizer, key, dtype, args.seq_len)
     if args.seq_len:
-        raise UsageError(
-            f"--seq-len packs conversations, and {first.place} is read as text: leave the flag "
-            f"out, or name the fields {_conversations.FORMATS} and give no --text-key"
-        )
+        remedy = f"leave it out, or name the fields {_conversations.FORMATS} and give no --text-key"
+        raise UsageError(f"--seq-len packs conversations, and {first.place} is text: {remedy}")
     return TextEncoder(tokenizer, key, dtype)
-
-
-class _Stream:
-    """Writes all tokens to one file, and shows a progress bar."""
-
-    def __init__(self, file: IO[bytes], reader: Reader) -> None:
-        self._file, self._reader, self.count = file, reader, 0
-        self.progress = cli.Progress(0, "tokens")
-
-    def write(self, arrays: Iterable[np.ndarray]) -> None:
-        for tokens in arrays:
-            self._file.write(tokens.tobytes())
-            self.count += len(tokens)
-            self.progress.add(len(tokens), min(self._reader.share, 0.99))
 
 
 def _carve(stream: Path, shards: dict[str, range], dtype: np.dtype) -> None:
     """Move the stream into .npy files from its end, so that the disk never holds it twice."""
-    with open(stream, "r+b") as source:
-        for name, span in reversed(shards.items()):
-            with open(stream.with_name(name), "wb") as shard:
-                descr = np.lib.format.dtype_to_descr(dtype)
-                header = {"descr": descr, "fortran_order": False, "shape": (len(span),)}
-                np.lib.format.write_array_header_1_0(shard, header)
-                start = source.seek(span.start * dtype.itemsize)
-                shutil.copyfileobj(source, shard)
-            source.truncate(start)
+    for name, span in reversed(shards.items()):
+        start = span.start * dtype.itemsize
+        np.save(stream.with_name(name), np.memmap(stream, dtype, "r", start, len(span)))
+        os.truncate(stream, start)
     os.remove(stream)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__)
-    parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="files or folders")
-    parser.add_argument("--tokenizer", required=True, help="a hub name, folder, file or run")
-    parser.add_argument("--out", required=True, type=Path, help="the folder to create")
-    parser.add_argument("--text-key", help="the field to read (default: text, or a chat format)")
-    parser.add_argument("--end-of-text", metavar="TOKEN", help="(default: the tokenizer's own)")
-    parser.add_argument("--seq-len", type=int, help="pack conversations into windows this long")
-    parser.add_argument("--val-data", type=Path, help="(default: the inputs' validation files)")
-    parser.add_argument(
-        "--val-tokens",
-        type=int,
-        help="taken from the end (default: 10%%, at most 10 million), or kept of validation files",
-    )
-    parser.add_argument("--shard-tokens", type=int, default=10**8, help="(default: 100 million)")
-    args = parser.parse_args(argv)
-    if args.shard_tokens < 1 or (args.val_tokens is not None and args.val_tokens < 1):
-        raise UsageError("--shard-tokens and --val-tokens must be at least 1")
-    if args.seq_len is not None and not 2 <= args.seq_len <= _MAX_SEQ_LEN:
-        raise UsageError(f"--seq-len must be from 2 to {_MAX_SEQ_LEN}")
-    return args
+    add, count, length = parser.add_argument, cli.within(int, 1), cli.within(int, 2, 2**24 + 1)
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="files or folders")
+    add("--tokenizer", required=True, help="a hub name, folder, file or run")
+    add("--out", required=True, type=Path, help="the folder to create")
+    add("--text-key", help="the field to read (default: text, or a chat format)")
+    add("--end-of-text", metavar="TOKEN", help="(default: the tokenizer's own)")
+    add("--seq-len", type=length, help="pack conversations into windows this long")
+    add("--val-data", type=Path, help="(default: the inputs' validation files)")
+    add("--val-tokens", type=count, help="(default: those files, or else 10%% up to 10 million)")
+    add("--shard-tokens", type=count, default=10**8, help="(default: 100 million)")
+    return parser.parse_args(argv)
 
 
 def _find_tokenizer(name: str, end_of_text: str | None) -> Tokenizer:
     tokenizer = tokenizing.find(name)
     if tokenizer.about["kind"] != "huggingface":
-        raise UsageError(
-            f"{name} has no Hugging Face tokenizer ({tokenizer}): give train.py data of the kind "
-            "that it was trained on"
-        )
+        raise UsageError(f"{name} reads {tokenizer}: give train.py such data as it is")
     if end_of_text:
         tokenizer.about["end_of_text"] = tokenizing.parse(tokenizer).token_to_id(end_of_text)
         if tokenizer.about["end_of_text"] is None:
-            raise UsageError(
-                f"{tokenizer} has no token {end_of_text!r}: give another --end-of-text"
-            )
+            raise UsageError(f"{tokenizer} has no token {end_of_text!r}: change --end-of-text")
     return tokenizer
 
 
-def _choose_spans(
-    args: argparse.Namespace, encoder: Encoder, cut: int, count: int, val_files: bool
-) -> dict[str, range]:
+def _choose_spans(args: Any, encoder: Encoder, cut: int, count: int, val_files: bool) -> dict:
     """Each split's range in the stream, in which the training files' tokens end at `cut`."""
     if not val_files:
         cut = encoder.boundary(count - (args.val_tokens or min(count // 10, 10**7)))
@@ -165,26 +119,25 @@ def _prepare(argv: Sequence[str]) -> None:
     with cli.new_folder(args.out) as folder:
         tokenizer = _find_tokenizer(args.tokenizer, args.end_of_text)
         documents = reader.documents(train)
-        first = next(documents, None)
-        if first is None:
+        if not (first := next(documents, None)):
             raise UsageError(f"{train[0]} has no records: give a file that has some")
         encoder = _choose_encoder(args, tokenizer, first)
         if len(train + val) > 1 or args.inputs[0].is_dir():
             print(*notes, sep="\n", flush=True)
 
         partial = folder / "tokens.partial"
+        progress, ends = cli.Progress(0, "tokens"), []
         with open(partial, "wb") as file:
-            stream = _Stream(file, reader)
-            stream.write(encoder.tokenize(itertools.chain([first], documents)))
-            cut = stream.count
-            stream.write(encoder.tokenize(reader.documents(val)))
-        stream.progress.add(0, share=1.0)
-        for line in encoder.report():  # it quotes the data, which the terminal may not encode
-            encoding = sys.stdout.encoding or "utf-8"
-            print(line.encode(encoding, "backslashreplace").decode(encoding))
+            for split in itertools.chain([first], documents), reader.documents(val):
+                for tokens in encoder.tokenize(split):
+                    file.write(tokens.tobytes())
+                    progress.add(len(tokens), min(reader.share, 0.99))
+                ends.append(progress.done)
+        progress.add(0, share=1.0)
+        for line in encoder.report():
+            print(line)
 
-        spans = _choose_spans(args, encoder, cut, stream.count, bool(val))
-        os.truncate(partial, spans["val"].stop * encoder.dtype.itemsize)
+        spans = _choose_spans(args, encoder, ends[0], ends[1], bool(val))
         window = args.seq_len or 1
         size = max(1, args.shard_tokens // window) * window
         shards = {

@@ -78,10 +78,8 @@ class _AnswerFinder:
         # call in a conversation that ends with it, and then find the same place in the real text.
         short = self._template.render(messages[: index + 1])
         start, end = self._by_placeholder(messages[: index + 1], index, short)
-        renamed = list(messages)
-        renamed[index] = messages[index] | {
-            "tool_calls": tagged(messages[index]["tool_calls"], _PLACEHOLDER)
-        }
+        calls = {"tool_calls": tagged(messages[index]["tool_calls"], _PLACEHOLDER)}
+        renamed = [*messages[:index], messages[index] | calls, *messages[index + 1 :]]
         inside = _shared(self._template.probe(renamed) or "", text)
         found = text.find(short[start:end], max(0, inside - (end - start) + 1))
         if not 0 <= found <= inside:
@@ -126,10 +124,8 @@ class Marker:
     def __init__(self, tokenizer: Tokenizer, key: str | None, dtype: str) -> None:
         self.tokenizer, self._key, self._dtype = tokenizing.chat_tokenizer(tokenizer), key, dtype
         if not self.tokenizer.chat_template:
-            raise UsageError(
-                f"{tokenizer} has no chat template: give the --tokenizer of a chat model with the "
-                "same vocabulary, or put a chat_template.jinja beside its tokenizer.json"
-            )
+            remedy = "give a chat model's --tokenizer, or put a chat_template.jinja beside this one"
+            raise UsageError(f"{tokenizer} has no chat template: {remedy}")
         added = (token for token in self.tokenizer.get_added_vocab() if token.strip())
         self._specials = tuple(sorted(added, key=len, reverse=True))
         self.end_of_turn: int | None = None  # the token that ends an answer in words
@@ -144,17 +140,14 @@ class Marker:
         return [f"{what}: {n:,} (first at {self._first[what]})" for what, n in self._counts.items()]
 
     def mark(self, document: Document) -> np.ndarray:
-        if document.record is None:
-            raise UsageError(f"{document.place} is plain text among chat data: move it away")
+        place, record, _ = document
+        if record is None:
+            raise UsageError(f"{place} is plain text among chat data: move it away")
         try:
-            return self._mark(
-                _conversations.from_record(document.record, self._key), document.place
-            )
+            return self._mark(_conversations.from_record(record, self._key), place)
         except BadRecord as error:
             other = ", or give another --tokenizer" if "template" in str(error) else ""
-            raise UsageError(
-                f"{document.place}: {error}; fix or remove the record{other}"
-            ) from None
+            raise UsageError(f"{place}: {error}; fix or remove the record{other}") from None
 
     def _mark(self, conversation: Conversation, place: str) -> np.ndarray:
         messages, answers, options, _ = conversation
@@ -162,14 +155,10 @@ class Marker:
         text = template.render_calls(messages)
         for loss in _losses(conversation, template, text):
             self.remark(loss, place)
-        encoding = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        starts = [start for start, _ in encoding["offset_mapping"]]
-        ends = [end for _, end in encoding["offset_mapping"]]
+        encoding = self.tokenizer(text, add_special_tokens=False, verbose=False).encodings[0]
+        starts, ends = zip(*encoding.offsets, strict=True)
         tokens = np.zeros(len(starts), marked(self._dtype))
-        tokens["first"][:1] = True
-        tokens["token"] = encoding["input_ids"]
+        tokens["token"], tokens["first"][0] = encoding.ids, True
         spans = _AnswerFinder(template, self._specials).spans(messages, answers, text)
         for index, (start, end) in zip(answers, spans, strict=True):
             first, stop = bisect.bisect_right(ends, start), bisect.bisect_left(starts, end)
@@ -204,12 +193,9 @@ def _losses(conversation: Conversation, template: Template, text: str) -> Iterat
     for key in dict.fromkeys(key for message in messages for key in message if key != "role"):
         for index, count in template.left_out(messages, key).items():
             role, calls = messages[index]["role"], messages[index].get("tool_calls")
+            problem = "the chat template leaves out the"
             if key == "tool_calls" and count == len(calls or []):
-                raise BadRecord(
-                    f"the chat template leaves out the tool calls of message {index + 1}"
-                )
+                raise BadRecord(f"{problem} tool calls of message {index + 1}")
             if key == "content" and role != "system" and not calls:
-                raise BadRecord(
-                    f"the chat template leaves out the role {role!r} of message {index + 1}"
-                )
+                raise BadRecord(f"{problem} role {role!r} of message {index + 1}")
             yield f"{role} messages whose {key!r} the template leaves out"

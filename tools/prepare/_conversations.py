@@ -16,10 +16,9 @@ _EXTRAS = ("input", "history", "system", "tools", "chat_template_kwargs")
 FIELDS = (*(name for names in _FORMATS for name in names), *_EXTRAS)
 FORMATS = "messages, conversations, prompt and completion, or instruction and output"
 
+_ANSWERERS = "assistant", "gpt", "chatgpt", "model", "bot", "ai", "chatbot"
 _ROLES = {"system": "system", "user": "user", "human": "user", "tool": "tool"}
-_ROLES |= dict.fromkeys(
-    ["assistant", "gpt", "chatgpt", "model", "bot", "ai", "chatbot"], "assistant"
-)
+_ROLES |= dict.fromkeys(_ANSWERERS, "assistant")
 _SHAREGPT_ROLES = {"function_call": "assistant", "observation": "tool"}  # from LLaMA-Factory
 
 
@@ -75,9 +74,7 @@ def _text(content: Any, number: int) -> str:
         raise BadRecord(f'message {number} needs a "content" that is text')
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "input_text", "output_text") or not isinstance(
-            part.get("text"), str
-        ):
+        if kind not in ("text", "input_text", "output_text") or type(part.get("text")) is not str:
             raise BadRecord(f"message {number} needs text, but its part of type {kind!r} has none")
     return "".join(part["text"] for part in content)
 
@@ -156,11 +153,8 @@ def from_record(record: Record, key: str | None) -> Conversation:
     answers = []
     for number, given in enumerate(context + turns, 1):
         message = _message(given, number)
-        if (
-            message["role"] == "assistant"
-            and _pop_weight(message, number)
-            and number > len(context)
-        ):
+        is_answer = message["role"] == "assistant" and _pop_weight(message, number)
+        if is_answer and number > len(context):
             answers.append(len(messages))
         messages.append(message)
     if not any(messages[i]["content"].strip() or "tool_calls" in messages[i] for i in answers):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from support import UsageError
 from support.token_files import container, decode, is_records, is_tokens
-from tools._common.cli import need, warn
+from tools._common.cli import first_words, need
 from tools.prepare._conversations import FIELDS, FORMATS, format_of
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")  # `cat` leaves BOMs in the middle
@@ -45,40 +45,27 @@ def _from_arrow(value: Any, kind: Any) -> Any:
     return value
 
 
-def _read_more(blocks: Iterator[str], at_least: int) -> str:
-    taken, size = [], 0
-    while size <= at_least and (block := next(blocks, None)) is not None:
-        taken.append(block)
-        size += len(block)
-    return "".join(taken)
-
-
-def _json_records(path: Path, blocks: Iterator[str]) -> Iterator[Document]:
-    """Parse JSON objects that are one to a line, spread over several lines, or in an array."""
-    decoder, text, at, line, open_arrays = json.JSONDecoder(), "", 0, 1, 0
-    while True:
-        gap = _BETWEEN_RECORDS.match(text, at)[0]  # type: ignore[index]
-        at, line = at + len(gap), line + gap.count("\n")
-        open_arrays += gap.count("[") - gap.count("]")
-        try:
-            record, end = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            cut_short = "\n" not in text[error.pos :]  # no string spans lines
-            if cut_short and (more := _read_more(blocks, len(text) - at)):
-                text, at = text[at:] + more, 0
-                continue
-            if at == len(text):
+def _json_records(path: Path, blocks: Iterator[str], head: str) -> Iterator[Document]:
+    """JSON Lines are read a block of lines at a time. An array, or objects that are spread over
+    several lines, are read whole."""
+    is_lines = re.match(r"\s*\{.*\}\s*?$", head, re.MULTILINE)
+    decode_one, line, open_arrays = json.JSONDecoder().raw_decode, 1, 0
+    for text in blocks if is_lines else ["".join(blocks)]:
+        end = 0
+        while gap := _BETWEEN_RECORDS.match(text, end):
+            line += gap[0].count("\n")
+            open_arrays += gap[0].count("[") - gap[0].count("]")
+            if gap.end() == len(text):
                 break
-            raise UsageError(
-                f"{path}, line {line}: this record is not JSON ({error.msg.removesuffix(' at')}); "
-                "fix it or remove it"
-            ) from None
-        except (RecursionError, ValueError):
-            raise UsageError(f"{path}, line {line}: nested too deeply, or a huge number") from None
-        if not isinstance(record, dict):
-            raise UsageError(f'{path}, line {line}: a record must be like {{"text": "..."}}')
-        yield Document(f"{path}, line {line}", record)
-        at, line = end, line + text.count("\n", at, end)
+            try:
+                record, end = decode_one(text, gap.end())
+            except (ValueError, RecursionError) as error:
+                problem = f"this record is not JSON ({getattr(error, 'msg', 'nested or huge')})"
+                raise UsageError(f"{path}, line {line}: {problem}; fix it or remove it") from None
+            if not isinstance(record, dict):
+                raise UsageError(f'{path}, line {line}: a record must be like {{"text": "..."}}')
+            yield Document(f"{path}, line {line}", record)
+            line += text.count("\n", gap.end(), end)
     if open_arrays:
         raise UsageError(f"{path} is truncated or damaged (its [ and ] do not pair): get it again")
 
@@ -92,24 +79,16 @@ class Reader:
             if is_tokens(file):
                 raise UsageError(f"{file} holds tokens already: give it to train.py as --data")
             if re.search(r"\.[ct]sv(\.gz)?$", file.name.lower()):
-                problem = f"{file} is a table, whose columns are not read"
-                remedy = "save it as JSON Lines or Parquet"
-                if key:
-                    raise UsageError(f"{problem}: {remedy} to use --text-key")
-                warn(f"{problem}, so all of it is one text: {remedy} to read records")
+                raise UsageError(f"{file} is a table: save its text as JSON Lines or Parquet")
         self._key = key or "text"
         self._total = sum(file.stat().st_size for file in files) or 1
-        self._done = self._of_this_file = 0
-
-    @property
-    def share(self) -> float:
-        return min(1.0, (self._done + self._of_this_file) / self._total)
+        self._done, self.share = 0, 0.0  # the bytes of earlier files, and the part of all bytes
 
     def documents(self, files: list[Path]) -> Iterator[Document]:
         for path in files:
             with open(path, "rb") as file:
                 yield from self._documents_of(path, file)
-            self._done, self._of_this_file = self._done + path.stat().st_size, 0
+            self._done += path.stat().st_size
 
     def _documents_of(self, path: Path, file: io.BufferedReader) -> Iterator[Document]:
         packing = container(path, file.peek(8))
@@ -120,7 +99,7 @@ class Reader:
         head = next(blocks, "")
         blocks = itertools.chain([head], blocks)
         if is_records(path, head, (self._key, "conversations", "prompt", "instruction")):
-            yield from _json_records(path, blocks)
+            yield from _json_records(path, blocks, head)
         else:
             yield Document(str(path), blocks=blocks)
 
@@ -128,7 +107,7 @@ class Reader:
         stream: Any = gzip.GzipFile(fileobj=file) if packed else file
         try:
             for block in decode(path, stream):
-                self._of_this_file = file.tell() if file.seekable() else 0
+                self.share = (self._done + file.tell()) / self._total if file.seekable() else 0
                 yield block
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise UsageError(f"{path} is truncated or damaged ({error}): get it again") from None
@@ -140,16 +119,17 @@ class Reader:
             table = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
             kinds = {column.name: column.type for column in table.schema_arrow}
             wanted = [name for name in kinds if name in (self._key, *FIELDS)]
+            n_rows = table.metadata.num_rows
             for batch in table.iter_batches(batch_size=256, columns=wanted):
                 for row in batch.to_pylist():
                     number += 1
-                    self._of_this_file = size * number // table.metadata.num_rows
+                    self.share = (self._done + size * number / n_rows) / self._total
                     record = {name: _from_arrow(row[name], kinds[name]) for name in wanted}
                     # Other columns can be large, so they are not loaded. `...` stands for them.
                     yield Document(f"{path}, row {number}", dict.fromkeys(kinds, ...) | record)
         except (arrow.ArrowException, OSError, ValueError) as error:
-            problem = str(error).splitlines()[0][:80]
-            raise UsageError(f"{path} is not whole Parquet ({problem}): get it again") from None
+            problem = f"{path} is not whole Parquet ({first_words(error)})"
+            raise UsageError(f"{problem}: get it again") from None
 
 
 def text_of(document: Document, key: str) -> str:
@@ -163,8 +143,6 @@ def text_of(document: Document, key: str) -> str:
     elif format_of(record):
         problem = "this is a conversation, and chat and text are prepared apart; move it away"
     else:
-        problem = (
-            f"there is no {key!r} among {list(record)[:20]}; for plain text, name its field with "
-            f"--text-key; for chat data, rename the fields to {FORMATS}"
-        )
+        problem = f"there is no {key!r} among {list(record)[:20]}; for plain text, name its field"
+        problem += f" with --text-key; for chat data, rename the fields to {FORMATS}"
     raise UsageError(f"{document.place}: {problem}")

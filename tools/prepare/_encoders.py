@@ -1,11 +1,12 @@
 """Turn documents into a stream of tokens, with one encoder for text and one for conversations."""
 
 import bisect
+import itertools
 import re
 import textwrap
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,37 +56,18 @@ class TextEncoder:
         self._parsed, self._key, self.dtype = tokenizing.parse(tokenizer), key, np.dtype(dtype)
         self.end_of_text = tokenizer.about["end_of_text"]
         if self.end_of_text is None:
-            raise UsageError(
-                f"found no end-of-text token in {tokenizer}: give one as --end-of-text"
-            )
+            raise UsageError(f"found no end-of-text token in {tokenizer}: give --end-of-text")
         opening = self._parsed.encode("").ids  # a start-of-text token, if this tokenizer adds one
         self._opening = opening[:-1] if opening[-1:] == [self.end_of_text] else opening
 
-    def _batches(self, documents: Iterable[Document]) -> Iterator[list[_Piece]]:
-        """Enough pieces at a time to keep the tokenizer's threads busy."""
-        batch: list[_Piece] = []
-        size = 0
-        for document in documents:
-            blocks = document.blocks
-            if document.record is not None:
-                blocks = [text_of(document, self._key)]
-            for piece in _pieces(blocks):
-                batch.append(piece)
-                size += len(piece.text) + 100
-                if size > 8 * _PIECE:
-                    yield batch
-                    batch, size = [], 0
-        yield batch
-
     def tokenize(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
-        for batch in self._batches(documents):
-            texts = [piece.text for piece in batch]
-            encodings = self._parsed.encode_batch(texts, add_special_tokens=False)
+        texts = (d.blocks if d.record is None else [text_of(d, self._key)] for d in documents)
+        pieces = itertools.chain.from_iterable(map(_pieces, texts))
+        while batch := list(itertools.islice(pieces, 64)):  # to keep the tokenizer's threads busy
+            encodings = self._parsed.encode_batch([x.text for x in batch], add_special_tokens=False)
             tokens: list[int] = []
-            for piece, encoding in zip(batch, encodings, strict=True):
-                tokens += self._opening if piece.first else []
-                tokens += encoding.ids
-                tokens += [self.end_of_text] if piece.last else []
+            for (_, first, last), encoding in zip(batch, encodings, strict=True):
+                tokens += self._opening * first + encoding.ids + [self.end_of_text] * last
             yield np.array(tokens, self.dtype)
 
     def boundary(self, position: int) -> int:
@@ -102,9 +84,7 @@ class ChatEncoder:
     token is the first of a conversation, which is never scored.
     """
 
-    def __init__(
-        self, tokenizer: Tokenizer, key: str | None, dtype: str, seq_len: int | None
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, key: Any, dtype: str, seq_len: int | None) -> None:
         self._marker, self._seq_len = Marker(tokenizer, key, dtype), seq_len
         self.dtype = marked(dtype)
         self._boundaries = array("q", [0])  # where each window or conversation ends
@@ -118,16 +98,14 @@ class ChatEncoder:
 
     def _marked(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         for document in documents:
-            whole = self._marker.mark(document)
+            whole, place = self._marker.mark(document), document.place
             tokens = whole[: self._seq_len]
             if not tokens["scored"].any():
-                self._marker.remark(
-                    "left out, as no answer begins within --seq-len", document.place
-                )
+                self._marker.remark("left out, as no answer begins within --seq-len", place)
                 self.longest_left_out = max(self.longest_left_out, len(whole))
                 continue
             if len(tokens) < len(whole):
-                self._marker.remark(f"conversations cut to {len(tokens)} tokens", document.place)
+                self._marker.remark(f"conversations cut to {len(tokens)} tokens", place)
             if not self._conversations:
                 self._example = tokens
             self._conversations += 1

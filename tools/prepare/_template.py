@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
 
+from tools._common.cli import first_words
 from tools.prepare._conversations import BadRecord, Message, decoded
 from tools.prepare._documents import whole_characters
 
@@ -56,16 +57,11 @@ class Template:
     def render(self, messages: list[Message], prompt: bool = False) -> str:
         try:
             source = self._tokenizer.get_chat_template(tools=self._options.get("tools"))
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=_with_fixed_date(source),
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self._options,
-            )
+            how = {"chat_template": _with_fixed_date(source), "add_generation_prompt": prompt}
+            how["tokenize"] = False
+            text = self._tokenizer.apply_chat_template(messages, **how, **self._options)
         except Exception as error:  # a template is a program, and can fail in any way
-            problem = " ".join(str(error).split())[:200]
-            raise BadRecord(f"the chat template rejects this record ({problem})") from None
+            raise BadRecord(f"the chat template rejects it ({first_words(error)})") from None
         return whole_characters(text)
 
     def probe(self, messages: list[Message], prompt: bool = False) -> str | None:
@@ -105,9 +101,8 @@ class Template:
         for name in self._options:
             others = {key: value for key, value in self._options.items() if key != name}
             without = Template(self._tokenizer, others)
-            if without.probe(messages) == text and (
-                without.probe(messages, prompt=True) == self.probe(messages, prompt=True)
-            ):
+            prompts = (each.probe(messages, prompt=True) for each in (self, without))
+            if without.probe(messages) == text and next(prompts) == next(prompts):
                 yield name
 
     def left_out(self, messages: list[Message], key: str) -> Counter[int]:

@@ -26,7 +26,7 @@ class Span:
     stop: Any
     action: Action | None = None  # of a pass
     layer: str = ""
-    call: int | None = None  # of a start or a wait: its place in `Step.ops`
+    call: int = -1  # of a start or a wait: its place in `Step.ops`
 
 
 @dataclass
@@ -57,8 +57,8 @@ class _Recorder:
         return len(self.steps[-1].marks) - 1
 
     @contextlib.contextmanager
-    def span(self, kind: str, **about: Any) -> Iterator[Span]:
-        span = Span(kind, self.mark(), None, **about)
+    def span(self, kind: str, action: Any = None, layer: str = "", call: int = -1) -> Iterator:
+        span = Span(kind, self.mark(), None, action, layer, call)
         self.steps[-1].spans.append(span)
         self._open.append(span)
         yield span
@@ -76,16 +76,11 @@ class _Recorder:
 
     @contextlib.contextmanager
     def observe(self, what: Any, _: object) -> Iterator[None]:
-        span: contextlib.AbstractContextManager
         if isinstance(what, Transfer):  # its send or receive is a span already
-            span = contextlib.nullcontext()
-        elif isinstance(what, Action):
-            span = self.span(what.kind, action=what)
-        elif isinstance(what, str):
-            span = self.span(what)
-        else:
-            span = self.span("layer", layer=self._names[what])
-        with span:
+            yield
+            return
+        action, layer = what if isinstance(what, Action) else None, self._names.get(what, "")
+        with self.span("layer" if layer else action.kind if action else what, action, layer):
             yield
         if what == "update":
             self.mark()

@@ -34,10 +34,6 @@ class Call:
     number: int = 0  # of the party
 
     @property
-    def peers(self) -> list[int]:
-        return [call.rank for call in self.party if call is not self]
-
-    @property
     def last(self) -> "Call":
         return max(self.party, key=lambda call: call.start)
 
@@ -69,10 +65,6 @@ class Timeline:
     def spans(self, rank: int, *kinds: str) -> list[Span]:
         return [span for span in self.ranks[rank].step.spans if span.kind in kinds]
 
-    def call_of(self, rank: int, span: Span) -> Call:
-        assert span.call is not None
-        return self.calls[rank][span.call]
-
     def waiting_share(self, rank: int) -> float:
         marks = self.ranks[rank].step.marks
         return sum(call.waited for call in self.calls[rank]) / (marks[-1] - marks[0])
@@ -81,28 +73,20 @@ class Timeline:
         """The bytes that all ranks send, and the mean rank's calls and seconds of waiting."""
         axes: dict[str, Any] = defaultdict(Counter)
         for call in itertools.chain(*self.calls):
-            axes[call.op.axis].update(bytes=call.bytes_sent, calls=1, waited=call.waited)
-        n = len(self.ranks)
-        return {
-            axis: {
-                "bytes": round(of["bytes"]),
-                "calls": of["calls"] / n,
-                "waited": of["waited"] / n,
-            }
-            for axis, of in sorted(axes.items())
-        }
+            mean = {"calls": 1 / len(self.ranks), "waited": call.waited / len(self.ranks)}
+            axes[call.op.axis].update(mean, bytes=call.bytes_sent)
+        return {axis: {**of, "bytes": round(of["bytes"])} for axis, of in sorted(axes.items())}
 
     def memory_curve(self, rank: int) -> list[tuple[float, int]]:
         """(from when, bytes). Empty if the counted step took another course than this one."""
         _, step, memory = self.ranks[rank]
-        if len(memory) != len(step.marks):
-            return []
-        return list(zip(step.marks[:-1], memory[1:], strict=True))
+        curve = zip(step.marks, memory[1:], strict=False)
+        return list(curve) if len(memory) == len(step.marks) else []
 
     def _delays_of(self, rank: int) -> Iterator[_Delay]:
         """A wait is a peer's doing until the last peer has come. The rest of it is the transfer."""
         for span in self.spans(rank, "wait"):
-            last = self.call_of(rank, span).last
+            last = self.calls[rank][span.call].last
             if last.rank != rank and last.start > span.start:
                 yield _Delay(span.start, min(span.stop, last.start), last.rank)
 
@@ -122,7 +106,7 @@ class Timeline:
 def _calls_of(rank: int, step: Step) -> list[Call]:
     calls: list[Call] = []
     for span in step.spans:
-        if span.call is not None:
+        if span.call >= 0:
             if span.call == len(calls):
                 calls.append(Call(rank, step.ops[span.call], span.start))
             calls[span.call].stop = span.stop
@@ -132,15 +116,13 @@ def _calls_of(rank: int, step: Step) -> list[Call]:
 
 
 def _join(calls: list[list[Call]]) -> None:
-    """As on NCCL, calls match by their order: in a group, or from one rank to another."""
+    """Tell each call the other ranks' parts of it."""
     parties: dict[tuple, list[Call]] = defaultdict(list)
     for rank, its_calls in enumerate(calls):
         seen: Counter = Counter()
         for call in its_calls:
-            op = call.op
-            route = {"send": (rank, *op.sends), "recv": (*op.receives, rank)}.get(op.kind)
-            seen[op.group, route] += 1
-            parties[op.group, route, seen[op.group, route]].append(call)
+            seen[channel := call.op.channel(rank)] += 1
+            parties[channel, seen[channel]].append(call)
     for number, party in enumerate(parties.values()):
         for call in party:
             call.party, call.number = party, number

@@ -18,15 +18,11 @@ def _label(span: Span) -> str:
 
 
 def summary(timeline: Timeline) -> dict[str, Any]:
-    ranks = [
-        {
-            "place": rank.place,
-            "waiting_share": timeline.waiting_share(number),
-            "waited_for_ms": 1000 * timeline.waited_for[number],
-            "peak_bytes": max(rank.memory),
-        }
-        for number, rank in enumerate(timeline.ranks)
-    ]
+    ranks = []
+    for number, (place, _, memory) in enumerate(timeline.ranks):
+        times = timeline.waiting_share(number), 1000 * timeline.waited_for[number]
+        ranks.append({"place": place, "waiting_share": times[0], "waited_for_ms": times[1]})
+        ranks[-1]["peak_bytes"] = max(memory)
     return {"ranks": ranks, "axes": timeline.by_axis()}
 
 
@@ -89,7 +85,7 @@ def _details(call: Call) -> dict[str, Any]:
     received = sum(size for peer, size in call.op.receives.items() if peer != call.rank)
     return {
         "axis": call.op.axis,
-        "peers": call.peers,
+        "peers": [other.rank for other in call.party if other is not call],
         "bytes": received if call.op.kind == "recv" else call.bytes_sent,
         "dtype": call.op.dtype.removeprefix("torch."),
         "last_to_come": call.last.rank,
@@ -109,11 +105,8 @@ def _events_of(timeline: Timeline, rank: int) -> list[dict[str, Any]]:
 
     place, step, _ = timeline.ranks[rank]
     name = f"rank {rank}: {place}".removesuffix(": ")
-    events = [
-        event("M", "", "process_name", timeline.start, args={"name": name}),
-        event("M", "", "process_sort_index", timeline.start, args={"sort_index": rank}),
-        event("M", "", "thread_name", timeline.start, args={"name": "step"}),
-    ]
+    events = [event("M", "", "process_name", timeline.start, args={"name": name})]
+    events += [event("M", "", "process_sort_index", timeline.start, args={"sort_index": rank})]
     for span in sorted(step.spans, key=lambda span: span.start):
         length = _microseconds(timeline, span.stop) - _microseconds(timeline, span.start)
         if span.kind in PASSES:
@@ -122,7 +115,7 @@ def _events_of(timeline: Timeline, rank: int) -> list[dict[str, Any]]:
         elif span.kind == "layer":
             events.append(event("X", "layer", span.layer, span.start, dur=length))
         else:
-            call = timeline.call_of(rank, span)
+            call = timeline.calls[rank][span.call]
             name, args = f"{span.kind} {call.op.meaning}", _details(call)
             events.append(event("X", span.kind, name, span.start, dur=length, args=args))
             # Perfetto draws an arrow from the span that is open at "s" to the next span that
@@ -151,28 +144,21 @@ def as_json(timeline: Timeline, about: dict[str, Any]) -> str:
 
 
 def _lane(timeline: Timeline, rank: int) -> dict[str, Any]:
-    def during(thing: Span | Call) -> dict[str, int]:
-        start, stop = _microseconds(timeline, thing.start), _microseconds(timeline, thing.stop)
-        return {"start": start, "stop": stop}
+    def during(start: float, stop: float) -> dict[str, Any]:
+        return {"start": _microseconds(timeline, start), "stop": _microseconds(timeline, stop)}
 
-    passes = [
-        during(span) | {"kind": span.kind} | (span.action._asdict() if span.action else {})
-        for span in timeline.spans(rank, *PASSES)
-    ]
-    calls = [
-        during(call) | _details(call) | {"name": call.op.meaning, "party": call.number}
-        for call in timeline.calls[rank]
-    ]
-    marks, curve = timeline.ranks[rank].step.marks, timeline.memory_curve(rank)
-    return {
-        "start": _microseconds(timeline, marks[0]),
-        "stop": _microseconds(timeline, marks[-1]),
-        "passes": passes,
-        "layers": [during(span) | {"name": span.layer} for span in timeline.spans(rank, "layer")],
-        "waits": [during(span) | {"call": span.call} for span in timeline.spans(rank, "wait")],
-        "calls": calls,
-        "memory": [(_microseconds(timeline, moment), size) for moment, size in curve],
-    }
+    _, step, _ = timeline.ranks[rank]
+    lane = during(step.marks[0], step.marks[-1])
+    lane |= dict(passes=[], layers=[], waits=[], calls=[])
+    for span in timeline.spans(rank, *PASSES, "layer", "wait"):
+        about = during(span.start, span.stop) | (span.action._asdict() if span.action else {})
+        about |= {"kind": span.kind, "name": span.layer, "call": span.call}
+        lane["passes" if span.kind in PASSES else f"{span.kind}s"].append(about)
+    for call in timeline.calls[rank]:
+        about = {"name": call.op.meaning, "party": call.number}
+        lane["calls"].append(during(call.start, call.stop) | _details(call) | about)
+    curve = timeline.memory_curve(rank)
+    return lane | {"memory": [(_microseconds(timeline, moment), size) for moment, size in curve]}
 
 
 def as_page(timeline: Timeline, about: dict[str, Any]) -> str:

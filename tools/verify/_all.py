@@ -23,6 +23,7 @@ import parallel
 from support import RunError, UsageError, optimizers
 from support.config import Config, dashed, fill_in, parse_flags, problems
 from support.run_record import resolve
+from tools._common import cli
 
 LAYOUT = ("tp", "cp", "pp", "ep", "etp", "optimizer_instances", "shard_weights")
 _Flags = dict[str, Any]
@@ -54,16 +55,6 @@ def _fit(cfg: Config, dp: int, wanted: _Flags) -> tuple[int, _Flags, list[str]]:
                 flags = trial
                 break
     return ranks(flags), flags, [dashed(name) for name in wanted if name not in flags]
-
-
-def _words(flags: _Flags) -> list[str]:
-    words = []
-    for name, value in flags.items():
-        if isinstance(value, bool):
-            words.append(dashed(name if value else f"no_{name}"))
-        else:
-            words += [dashed(name), str(value)]
-    return words
 
 
 def _one_rank(compare: Callable, argv: list[str], rank: int, world: int, folder: Path) -> None:
@@ -132,7 +123,7 @@ def verify_all(argv: list[str], compare: Callable) -> None:
     for dp, wanted in _LAYOUTS:
         wanted = {n: v for n, v in wanted.items() if not (keeps_shape and n in _EXPERTS)}
         world, flags, left_out = _fit(cfg, dp, wanted)
-        words = _words(flags)
+        words = cli.as_flags(flags)
         failure = _run(compare, [*argv, *words], world)
         line = f"{'FAILED' if failure else 'ok':7} {world} rank{'s' if world > 1 else ' '}  "
         line += " ".join(words) or "(only a resume)"

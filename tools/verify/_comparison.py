@@ -1,11 +1,12 @@
 """Compare the ranks' steps with the step of one process."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tools.verify._steps import Piece, Step
+from tools.verify._steps import Piece, Step, joined
 
 TOLERANCE = 1e-9
 # In bfloat16: the norm of a gradient's error over the gradient's. Rounding also sends a few tokens
@@ -19,12 +20,8 @@ _BACKWARD_DIFFERS = (
     ". The loss is right, so look at the backward pass or at this parameter's replicas: one that "
     "no rank splits takes `Group(), mesh.of_whole`"
 )
-_TITLES = {
-    "grads": "the gradient of",
-    "weights": "the updated",
-    "buffers": "the buffer",
-    "optimizer": "the optimizer's",
-}
+_TITLES = dict(grads="the gradient of", weights="the updated")
+_TITLES |= dict(buffers="the buffer", optimizer="the optimizer's")
 
 
 def _largest(x: Tensor) -> float:
@@ -70,41 +67,50 @@ class Comparison:
     """The worst errors so far, and the first that was too large."""
 
     def __init__(self, tolerance: float) -> None:
-        self._tolerance = tolerance
-        self.errors: dict[str, tuple[float, float]] = {}  # of each gradient, and of its weight
-        self.numbers: dict[str, float] = {}  # of the loss, the gradient's norm and the like
+        self.tolerance = tolerance
+        # For a parameter, of its gradient and of its weight. For a logged number, just one.
+        self.errors: dict[str, list[float]] = {}
         self.failure: str | None = None
+        self.bytes_per_step: dict[str, int] = {}
+        self.in_bfloat16 = ""  # the worst error of that comparison, if there was one
 
     def add(self, step: int, expected: Step, ranks: list[Step]) -> None:
-        found = {
-            kind: _errors(getattr(expected, kind), [getattr(rank, kind) for rank in ranks])
-            for kind in _TITLES
-        }
-        for name, error in (found["weights"] | found["buffers"]).items():
-            grad, weight = self.errors.get(name, (0.0, 0.0))
-            self.errors[name] = max(grad, found["grads"].get(name, 0.0)), max(weight, error)
+        found = {}
+        for kind in _TITLES:
+            found[kind] = _errors(getattr(expected, kind), [getattr(rank, kind) for rank in ranks])
+        numbers = {}
         for name in sorted(expected.metrics.keys() - {"step", "lr", "skipped"}):
             values = [rank.metrics.get(name, math.nan) for rank in ranks]
-            worst = max(_relative(value, expected.metrics[name]) for value in values)
-            self.numbers[name] = max(self.numbers.get(name, 0.0), worst)
+            numbers[name] = max(_relative(value, expected.metrics[name]) for value in values)
+        for name, error in (found["weights"] | found["buffers"] | numbers).items():
+            row = [error] if name in numbers else [found["grads"].get(name, 0.0), error]
+            self.errors[name] = list(map(max, row, self.errors.get(name, row)))
 
         suspects = {f"{_TITLES[kind]} {n}": e for kind in found for n, e in found[kind].items()}
-        for what, error in (suspects | self.numbers).items():
-            if error > self._tolerance and not self.failure:
+        for what, error in (suspects | numbers).items():
+            if error > self.tolerance and not self.failure:
                 self.failure = f"{what} is wrong at step {step}: relative error {error:.1e}"
-                if step == 1 and self.numbers["loss"] > max(self._tolerance, 1e-9):
+                if step == 1 and numbers["loss"] > TOLERANCE:
                     self.failure += _FORWARD_DIFFERS
                 elif step == 1 and what.startswith(_TITLES["grads"]):
                     self.failure += _BACKWARD_DIFFERS
 
+    def add_bfloat16(self, exact: Step, ranks: list[Step], experts: bool) -> None:
+        rounded: Any = joined(ranks)
+        grads = {name: values for name, _, values in rounded.grads}
+        floor = max(1e-3 * exact.metrics["grad_norm"], 1e-6)  # one near zero is all rounding
+        errors = {"the loss": _relative(rounded.metrics["loss"], exact.metrics["loss"])}
+        for name, _, whole in exact.grads:
+            error = (grads[name] - whole).norm() / whole.norm().clamp(min=floor)
+            errors[f"the gradient of {name}"] = float(error.nan_to_num(math.inf))
+        worst = max(errors, key=errors.__getitem__)
+        allowed = _BFLOAT16_TOLERANCE_WITH_EXPERTS if experts else _BFLOAT16_TOLERANCE
+        extent = f"by {errors[worst]:.1%}, of {allowed:.0%} allowed"
+        self.in_bfloat16 = f"in bfloat16 {worst} is furthest off: {extent}"
+        self.failure = self.in_bfloat16 if errors[worst] > allowed else None
 
-def what_a_resume_lost(
-    step: Step,
-    held: dict[str, Tensor],
-    again: Step,
-    held_again: dict[str, Tensor],
-    tolerance: float,
-) -> str | None:
+
+def what_a_resume_lost(step: Step, held: dict, again: Step, held_again: dict, limit: float) -> Any:
     """One rank's step and `loose_state`, without a resume before that step and with one."""
     pairs = {name: (held[name], held_again.get(name, torch.empty(0))) for name in sorted(held)}
     for kind, title in _TITLES.items():
@@ -115,28 +121,7 @@ def what_a_resume_lost(
         numbers = torch.tensor([[value], [again.metrics.get(name, math.nan)]], dtype=torch.float64)
         pairs[name] = numbers[0], numbers[1]
     for what, (expected, values) in pairs.items():
-        if _error(values, expected, max(_largest(expected), 1e-6)) > tolerance:
-            return (
-                f"{what} differs after a resume, so the run has state that no checkpoint holds: "
-                "keep it in a persistent buffer of a layer, or in Optimizer.state"
-            )
+        if _error(values, expected, max(_largest(expected), 1e-6)) > limit:
+            remedy = "keep it in a persistent buffer of a layer, or in Optimizer.state"
+            return f"{what} differs after a resume, so no checkpoint holds all the state: {remedy}"
     return None
-
-
-def judge_bfloat16(exact: Step, ranks: list[Step], experts: bool) -> tuple[str, str | None]:
-    """The worst error in words, and the same as a failure if it is too large."""
-    wholes = {name: values for name, _, values in exact.grads}
-    found = {name: whole.new_full(whole.shape, math.nan) for name, whole in wholes.items()}
-    for name, start, values in (piece for rank in ranks for piece in rank.grads):
-        found[name][start : start + len(values)] = values
-    floor = max(1e-3 * exact.metrics["grad_norm"], 1e-6)  # a gradient near zero is all rounding
-    errors = {"the loss": _relative(ranks[0].metrics["loss"], exact.metrics["loss"])}
-    for name, whole in wholes.items():
-        error = float((found[name] - whole).norm()) / max(float(whole.norm()), floor)
-        errors[f"the gradient of {name}"] = error if math.isfinite(error) else math.inf
-    worst = max(errors, key=lambda name: errors[name])
-    allowed = _BFLOAT16_TOLERANCE_WITH_EXPERTS if experts else _BFLOAT16_TOLERANCE
-    verdict = (
-        f"in bfloat16 {worst} is furthest off: by {errors[worst]:.1%}, of {allowed:.0%} allowed"
-    )
-    return verdict, verdict if errors[worst] > allowed else None

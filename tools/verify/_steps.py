@@ -14,7 +14,7 @@ import parallel
 import train
 from support.edit_checks import attributes
 from support.run_record import Plan
-from tools._common import loading
+from tools._common import trainers
 
 Piece = tuple[str, int, Tensor]  # a name, the start in the flattened whole, and the values
 
@@ -31,9 +31,9 @@ class Step(NamedTuple):
 
 def new_trainer(plan: Plan, mesh: parallel.Mesh, saved: Path | None = None) -> train.Trainer:
     """One that resumes what has been `saved`, or else starts as the flags say."""
-    trainer = train.Trainer(*plan, mesh) if saved else loading.new_trainer(plan, mesh)
-    loader, most = trainer.loader, plan.cfg.global_batch_size + 1  # a last batch with padding
-    loader.val_windows = [min(count, most) for count in loader.val_windows]
+    most = (plan.cfg.global_batch_size + 1) * plan.cfg.seq_len  # a last batch with padding
+    plan.cfg.eval_tokens = min(plan.cfg.eval_tokens or most, most)
+    trainer = train.Trainer(*plan, mesh) if saved else trainers.new_trainer(plan, mesh)
     if saved and (newest := checkpoint.Checkpointer(saved, trainer.ranks).find()):
         trainer.resume(*newest)
     return trainer
@@ -53,7 +53,7 @@ def _weights(bucket: parallel.Bucket) -> list[Piece]:
     return [(shard.name, shard.start, values.flatten()) for shard, values in whole.items()]
 
 
-def take_step(trainer: train.Trainer) -> Step:
+def take_step(trainer: train.Trainer, evaluate: bool) -> Step:
     grads: list[Piece] = []
 
     @contextlib.contextmanager
@@ -66,6 +66,8 @@ def take_step(trainer: train.Trainer) -> Step:
     trainer.pipeline.observers.append(observe)
     metrics = trainer.step()
     trainer.pipeline.observers.remove(observe)
+    for name, loss in ((evaluate and trainer.evaluate()) or {}).items():
+        metrics[f"val_loss/{name}".removesuffix("/")] = loss
     boxes = [box for box in trainer.boxes() if not box.name.startswith(("model.", "buffer."))]
     return Step(
         metrics,
@@ -76,8 +78,8 @@ def take_step(trainer: train.Trainer) -> Step:
     )
 
 
-def joined(ranks: list[Step]) -> Step:
-    """The ranks' pieces, put together."""
+def joined(ranks: list[Step]) -> Step | None:
+    """The ranks' pieces, put together, if we were given any."""
 
     def wholes(pieces: list[Piece]) -> list[Piece]:
         found: dict[str, Tensor] = {}
@@ -87,13 +89,8 @@ def joined(ranks: list[Step]) -> Step:
         return [(name, 0, whole) for name, whole in found.items()]
 
     kinds = zip(*(rank[1:] for rank in ranks), strict=True)
-    return Step(ranks[0].metrics, *(wholes([*itertools.chain(*kind)]) for kind in kinds))
-
-
-def evaluated(step: Step, trainer: train.Trainer) -> Step:
-    losses = trainer.evaluate() or {}
-    named = {f"val_loss/{name}".removesuffix("/"): loss for name, loss in losses.items()}
-    return step._replace(metrics=step.metrics | named)
+    tensors = [wholes([*itertools.chain(*kind)]) for kind in kinds]
+    return Step(ranks[0].metrics, *tensors) if ranks else None
 
 
 def loose_state(trainer: train.Trainer) -> dict[str, Tensor]:
