@@ -197,6 +197,9 @@ def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
     in_file = _read_toml(Path(given["config"])) if given.get("config") else {}
     for pair in ("steps", "epochs"), ("data", "mix"):  # a flag overrides its counterpart too
         in_file = {k: v for k, v in in_file.items() if not (k in pair and given.keys() & pair)}
+    if "micro_batch_size" in in_file:  # it has to go on dividing the batch
+        batch = given.get("global_batch_size", 0)
+        in_file["micro_batch_size"] = math.gcd(in_file["micro_batch_size"], batch)
     given = in_file | given
     for pair in ("epochs", "steps"), ("epochs", "mix"), ("data", "mix"), ("val_data", "mix"):
         if given.keys() >= set(pair):

@@ -53,9 +53,7 @@ class Tokens:
                 place[name] = part[name] if part.dtype.names else part
             for bad in np.flatnonzero(place["token"].view("u8") >= self._cfg.vocab_size):
                 which = f"token {place['token'][bad]} at position {source.length - left + bad}"
-                remedy = (
-                    "check the file, the model's vocabulary" + " and --token-dtype" * source.bare
-                )
+                remedy = "check it, the model's vocabulary" + " and --token-dtype" * source.bare
                 raise UsageError(f"{source.path}: {which} is out of range; {remedy}")
             done += len(part)
         if self.end_of_text is not None and "first" not in self.marks:

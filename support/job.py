@@ -104,8 +104,7 @@ class Job:
                 self._continued = manifest
             self._folder.source = {"named": named, "checkpoint": os.path.realpath(path)}
             self._origin = run_record.new_origin(cfg, manifest)
-            self._fresh = run_record.check_tensors(path, manifest, trainer.model, may_add=True)
-            run_record.start_from(trainer, path, manifest)
+            self._fresh = run_record.start_from(trainer, path, manifest) or []
 
     def has_logged_evaluation(self, step: int) -> bool:
         metrics = self._folder.path / "metrics.jsonl"

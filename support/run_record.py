@@ -125,14 +125,16 @@ def source(named: str, ranks: Ranks) -> Iterator[tuple[Path, Manifest]]:
         ranks.together(lambda: None)  # until the last rank has read it
 
 
-def start_from(trainer: Any, path: Path, manifest: Manifest) -> None:
-    """Begin a `train.Trainer`'s run with the checkpoint of --branch-from or --init-from."""
+def start_from(trainer: Any, path: Path, manifest: Manifest) -> list[str] | None:
+    """Begin a `train.Trainer`'s run with the checkpoint of --branch-from or --init-from. Returns
+    the weights that start fresh."""
     if trainer.cfg.branch_from:
         return trainer.resume(path, manifest, checkpoint.read_state(path))
     if fresh := check_tensors(path, manifest, trainer.model, may_add=True):
         trainer.model.initialize(trainer.cfg.seed, trainer.cfg.init_std)  # such as an adapter's
     boxes = [box for box in trainer.boxes() if box.name.startswith(("model.", "buffer."))]
     checkpoint.load(path, manifest, [box for box in boxes if box.name not in fresh])
+    return fresh
 
 
 def check_tensors(path: Path, manifest: Manifest, net: Any, may_add: bool = False) -> list[str]:

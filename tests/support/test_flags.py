@@ -5,7 +5,7 @@ import random
 import pytest
 
 import support
-from harness import ROOT, TEXT, TINY, calm, on_meta, plan, quick, start, torchrun
+from harness import ROOT, TEXT, TINY, calm, on_meta, plan, quick, start, torchrun, words
 from support.config import LIMITS, MOST_EXPERTS, doubts
 
 SHORTEST = len(TEXT) - len(TEXT) * 9 // 10  # split
@@ -149,7 +149,8 @@ def test_flags_override_the_config_file_and_may_use_underscores(tmp_path):
     cfg = plan(["--config", tmp_path / "run.toml"], "--n_head=8 --no-recompute").cfg
     assert (cfg.n_layer, cfg.n_head, cfg.lr, cfg.recompute) == (3, 8, 1.0, False)
     for preset in (ROOT / "configs").glob("*.toml"):
-        assert support.config.parse_flags(["--config", str(preset)])
+        flags = support.config.parse_flags(words(["--config", preset], "--global-batch-size 12"))
+        assert 12 % flags.get("micro_batch_size", 1) == 0
 
 
 @quick
