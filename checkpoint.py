@@ -20,6 +20,7 @@ Read it in order: 1. what is stored, 2. reading, 3. writing, 4. how ranks agree,
 
 import contextlib
 import dataclasses
+import errno
 import fcntl
 import json
 import math
@@ -32,16 +33,15 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 # --- 1. What is stored ---------------------------------------------------------------------------
 
-FORMAT = 3  # the one that this code writes; it reads all earlier ones too
+FORMAT = 4  # the one that this code writes; it reads all earlier ones too
 Manifest = dict[str, Any]
 Files = Mapping[str, bytes] | None  # small ones to keep in a checkpoint, such as the tokenizer's
 
@@ -50,7 +50,7 @@ class CheckpointError(Exception):
     """A checkpoint cannot be read or written. The message is one line for the user."""
 
 
-class _Damaged(CheckpointError):
+class Damaged(CheckpointError):
     """The files are not what was written. Only this is a reason to try an older checkpoint."""
 
     def __str__(self) -> str:
@@ -90,6 +90,23 @@ class Box(NamedTuple):
 # --- 2. Reading ----------------------------------------------------------------------------------
 
 
+def read_bytes(path: Path, start: int = 0, size: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.read(size)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None  # a failed read names no file
+
+
+def listing(folder: str | Path) -> list[str]:
+    """A folder that is not there has no names. Any other error says nothing about what it has, and
+    is raised; `Path.glob` would hide it."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []
+
+
 def _checksum_of_manifest(manifest: Manifest) -> int:
     content = {key: value for key, value in manifest.items() if key != "crc32"}
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
@@ -104,21 +121,18 @@ def read_manifest(path: str | Path) -> Manifest:
     """The manifest of a checkpoint whose files are all there, at their full size."""
     path = Path(path)
     try:
-        manifest = json.loads((path / "manifest.json").read_bytes())
+        manifest = json.loads(read_bytes(path / "manifest.json"))
         if manifest["crc32"] != _checksum_of_manifest(manifest):
-            raise _Damaged(f"{path / 'manifest.json'} does not match its checksum")
+            raise Damaged(f"{path / 'manifest.json'} does not match its checksum")
         if manifest["format"] > FORMAT:
-            raise CheckpointError(
-                f"{path} has checkpoint format {manifest['format']}, and this nanoshard reads up "
-                f"to format {FORMAT}: upgrade nanoshard"
-            )
+            raise CheckpointError(f"{path} has the newer format {manifest['format']}: upgrade")
         for name, file in _content(manifest).items():
             if (size := (path / name).stat().st_size) != file["bytes"]:
-                raise _Damaged(f"{path / name} has {size} bytes instead of {file['bytes']}")
+                raise Damaged(f"{path / name} has {size} bytes instead of {file['bytes']}")
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise _Damaged(f"{error.filename} is missing") from None
+        raise Damaged(f"{error.filename} is missing") from None
     except (ValueError, KeyError, TypeError):
-        raise _Damaged(f"{path / 'manifest.json'} is not a valid manifest") from None
+        raise Damaged(f"{path / 'manifest.json'} is not a valid manifest") from None
     return manifest
 
 
@@ -127,11 +141,10 @@ def verify(path: str | Path, rank: int = 0, world: int = 1) -> Manifest:
     manifest = read_manifest(path)
     for name in sorted(_content(manifest))[rank::world]:
         checksum = 0
-        with open(Path(path) / name, "rb") as file:
-            while block := file.read(1 << 22):
-                checksum = zlib.crc32(block, checksum)
+        for start in range(0, manifest["files"][name]["bytes"], 1 << 22):
+            checksum = zlib.crc32(read_bytes(Path(path, name), start, 1 << 22), checksum)
         if checksum != manifest["files"][name]["crc32"]:
-            raise _Damaged(f"{Path(path) / name} does not match its checksum")
+            raise Damaged(f"{Path(path) / name} does not match its checksum")
     return manifest
 
 
@@ -152,9 +165,8 @@ def load(path: str | Path, manifest: Manifest, boxes: Sequence[Box]) -> None:
             low, high = max(start, box.start), min(stop, box.start + len(box.data))
             if low < high:
                 skip = (offset + low - start) * dtype.itemsize
-                size = (high - low) * dtype.itemsize
-                content = np.fromfile(Path(path) / name, np.uint8, size, offset=skip)
-                box.data[low - box.start : high - box.start] = torch.from_numpy(content).view(dtype)
+                data = bytearray(read_bytes(Path(path, name), skip, (high - low) * dtype.itemsize))
+                box.data[low - box.start : high - box.start] = torch.frombuffer(data, dtype=dtype)
                 filled += high - low
         if filled != len(box.data):  # or a moment might silently start again from zero
             raise CheckpointError(f"{path} holds only a part of {box.name}")
@@ -162,7 +174,8 @@ def load(path: str | Path, manifest: Manifest, boxes: Sequence[Box]) -> None:
 
 def newest_first(out_dir: str | Path) -> list[Path]:
     """Every folder that was committed as a checkpoint, newest first."""
-    named = [p for p in Path(out_dir, "checkpoints").glob("step_*") if p.name[5:].isdecimal()]
+    folder = Path(out_dir, "checkpoints")
+    named = [folder / x for x in listing(folder) if x.startswith("step_") and x[5:].isdecimal()]
     return sorted(named, key=lambda path: int(path.name[5:]), reverse=True)
 
 
@@ -170,47 +183,25 @@ def latest(out_dir: str | Path) -> Path | None:
     """The run's newest complete checkpoint."""
     listed = newest_first(out_dir)
     for path in listed:
-        with contextlib.suppress(_Damaged):
+        with contextlib.suppress(Damaged):
             read_manifest(path)
             return path
     # A live run may have replaced them all since we listed them.
     return None if newest_first(out_dir) == listed else latest(out_dir)
 
 
-def locate(path: str | Path) -> Path:
-    """The checkpoint that a user means by a checkpoint's folder or by a run's."""
-    found = Path(path) if Path(path, "manifest.json").exists() else latest(path)
-    if found is None:
-        raise CheckpointError(
-            f"there is no complete checkpoint in {path}: name a run's folder, a checkpoint's, or "
-            "one made by `python -m tools.hf import`"
-        )
-    return found
-
-
-def flock(file: IO, how: int) -> bool:
-    """Lock a file until it is closed, or its process dies. False if its file system has no locks,
-    as on some clusters; BlockingIOError if another holds it."""
-    try:
-        fcntl.flock(file, how)
-    except BlockingIOError:
-        raise
-    except OSError:
-        return False
-    return True
-
-
 @contextlib.contextmanager
 def reading(path: str | Path) -> Iterator[Path]:
-    """`locate` a checkpoint, and keep a live run from pruning it while we read."""
-    with contextlib.ExitStack() as files:
-        while True:
-            found = locate(path)
-            with contextlib.suppress(FileNotFoundError):  # pruned just now: look again
-                flock(files.enter_context(open(found / "manifest.json", "rb")), fcntl.LOCK_SH)
-                found.stat()
-                break
-        yield found
+    """The checkpoint that a user means by a checkpoint's folder or by a run's. A live run does not
+    prune it while we hold a lock on its manifest."""
+    while found := Path(path) if Path(path, "manifest.json").exists() else latest(path):
+        with contextlib.ExitStack() as files:
+            with contextlib.suppress(OSError):  # some file systems have no locks
+                fcntl.flock(files.enter_context(open(found / "manifest.json")), fcntl.LOCK_SH)
+            if found.exists():  # or it was pruned just now, and we look again
+                yield found
+                return
+    raise CheckpointError(f"there is no complete checkpoint in {path}: name a run, or an import")
 
 
 def read_state(path: str | Path) -> TrainState:
@@ -251,6 +242,9 @@ def fsync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems have no use for it
+            raise
     finally:
         os.close(descriptor)
 
@@ -293,7 +287,12 @@ def _commit(draft: Path, final: Path, manifest: Manifest, attachments: Files) ->
     manifest["crc32"] = _checksum_of_manifest(manifest)
     _write_file(draft / "manifest.json", [json.dumps(manifest).encode()])
     fsync(draft)
-    os.rename(draft, final)  # the moment at which the checkpoint comes to exist
+    read_manifest(draft)  # every rank's file is there, as this rank sees it
+    try:
+        os.rename(draft, final)  # the moment at which the checkpoint comes to exist
+    except OSError:  # NFS may report an error for a rename that it has made
+        if not final.exists() or read_manifest(final)["crc32"] != manifest["crc32"]:
+            raise
     fsync(final.parent)
     fsync(final.parent.parent)  # checkpoints/ itself may be new
 
@@ -422,7 +421,7 @@ class Checkpointer:
             path = self.out_dir / "checkpoints" / name
             try:
                 ranks.verify(path)
-            except _Damaged as damage:
+            except Damaged as damage:
                 self.warn(f"{name} is damaged ({damage.args[0]}); looking for an older one")
                 self.damaged.append(path)
                 continue
@@ -431,10 +430,8 @@ class Checkpointer:
             self.saved_step = int(counters["step"])
             return path, read_manifest(path), TrainState(**{n: int(x) for n, x in counters.items()})
         if self.damaged:  # they stay where they are, so that the next launch stops here too
-            raise CheckpointError(
-                f"every checkpoint in {self.out_dir} is damaged: restore one from a backup, or "
-                "start again in a new --out-dir"
-            )
+            remedy = "restore one from a backup, or start again in a new --out-dir"
+            raise CheckpointError(f"every checkpoint in {self.out_dir} is damaged: {remedy}")
         return None
 
     def save(self, state: TrainState, boxes: list[Box], info: dict, files: Files = None) -> None:
@@ -456,14 +453,16 @@ class Checkpointer:
             _commit(draft, final, info | _index(written), attachments)
             self.after_commit()
 
-        try:
-            self.ranks.together(lambda: _write_rank_file(draft, self.ranks.rank, boxes), commit)
-            self.saved_step = step
-        except CheckpointError as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            what = "milestone" if "keep.milestone" in (attachments or {}) else "checkpoint"
-            self.warn(f"the {what} of step {step} was not saved: {error}")
-            return error.with_traceback(None)  # whose frames would keep the copies alive
+        for _ in range(2):  # a network disk may fail once, and this step will not come again
+            try:
+                self.ranks.together(lambda: _write_rank_file(draft, self.ranks.rank, boxes), commit)
+                self.saved_step = step
+                return None
+            except CheckpointError as error:
+                failure = CheckpointError(*error.args)  # without frames that keep the copies alive
+        shutil.rmtree(draft, ignore_errors=True)
+        self.warn(f"the checkpoint of step {step} was not saved: {failure}")
+        return failure
 
     def wait(self) -> CheckpointError | None:
         """For the save under way. Returns why it failed, if it did."""

@@ -28,7 +28,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -92,13 +92,15 @@ class Batch:
     positions: Tensor  # (T/tp,)
     cos: Tensor  # (T, 1, head_dim), for rotary positions
     sin: Tensor
+    real: Tensor  # (B, T/tp): False for padding, which counts in no mean
+    all_real: Tensor  # (B, T)
     noise: Tensor | None = None  # (B, T/tp) dropout keys; None turns dropout off
     document_starts: Sequence[list[int]] = ()  # in each sequence; attention stops at them
     cache: dict[nn.Module, tuple[Tensor, Tensor]] | None = None  # the KV cache, for sampling
 
     # What a token weighs.
     per_target: float | Tensor = 1.0  # 1 / the global batch's scored targets: the one division
-    per_position: float = 1.0  # 1 / all its tokens, for a mean that ignores the loss mask
+    per_position: float = 1.0  # 1 / its tokens but padding, for a mean that ignores the loss mask
     spare: bool = False  # it only keeps this rank in step with others, and counts for nothing
 
     # Tensors for later layers, such as the skips of a U-net. They travel with x, across stages too,
@@ -115,7 +117,7 @@ class Batch:
         from all layers, micro-batches and ranks, and logs the total if it is a scalar. With a
         `weight`, the total times that weight is a term of the loss."""
         if name.split("/")[0] in _RESERVED.split() or (name == "loss" and weight is None):
-            raise ValueError(f"the trainer logs {name} itself: choose another name")
+            raise parallel.EditError(f"the trainer logs {name} itself: choose another name")
         self.entries.append((name, 0 * part if self.spare else part, weight))
 
     def add_loss(
@@ -127,9 +129,11 @@ class Batch:
         batch's size is the same in every layout. With `scored` the mean is over the tokens in the
         loss mask, and the other values must be zero.
         """
-        if values.ndim not in (1, 2):
-            raise ValueError(f"{name} must be one value for each position, not {values.shape}")
-        total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
+        real = (self.real if values.numel() == self.real.numel() else self.all_real).flatten()
+        if values.ndim not in (1, 2) or values.numel() != len(real):
+            raise parallel.EditError(f"{name} needs a value for each position, not {values.shape}")
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        total = values.flatten().where(real, 0).sum(dtype=dtype)
         self.report(name, total * (self.per_target if scored else self.per_position), weight)
 
     def log(self, name: str, values: Tensor) -> None:
@@ -302,10 +306,8 @@ class MixtureOfExperts(nn.Module):
         self.router = setup.matrix(f"{name}.router", cfg.n_expert, "router", Group(), mesh.of_whole)
         n_local = cfg.n_expert // (mesh.ep.size // mesh.etp.size)
         first = mesh.ep.rank // mesh.etp.size * n_local
-        self.experts: Any = nn.ModuleList(
-            Expert(setup, f"{name}.{number}", mesh.etp, mesh.of_expert)
-            for number in range(first, first + n_local)  # global numbers, in every layout
-        )
+        names = [f"{name}.{first + i}" for i in range(n_local)]  # the same in every layout
+        self.experts: Any = nn.ModuleList(Expert(setup, x, mesh.etp, mesh.of_expert) for x in names)
         self.run: Callable = parallel.run_experts
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T/tp, D)
@@ -327,12 +329,12 @@ class MixtureOfExperts(nn.Module):
         when the load is even (Fedus et al. 2021). It is taken for each sequence: over a micro-batch
         it would depend on how the batch was cut."""
         cfg, mesh = self.setup.cfg, self.setup.mesh
-        ones = torch.ones_like(chosen, dtype=probs.dtype)
+        ones = batch.real.repeat_interleave(cfg.moe_top_k, dim=1).to(probs.dtype)  # padding has 0
         counts = torch.zeros_like(probs[:, 0]).scatter_add_(1, chosen, ones)  # (B, E)
         batch.report(f"load.{self.layer}", counts.sum(0))  # (E,): the tokens for each expert
         for group in mesh.tp, mesh.cp:  # they have the rest of each sequence
             group.all_reduce(counts)
-        fractions = counts / counts.sum(1, keepdim=True)
+        fractions = counts / counts.sum(1, keepdim=True).clamp(min=1)
         values = (fractions[:, None] * probs).sum(-1) * (cfg.n_expert / len(cfg.expert_layers))
         batch.add_loss("aux_loss", values, self.setup.balance_coef)
 
@@ -522,10 +524,12 @@ class Transformer(nn.Module):
         return buffers
 
     def batch(self, windows: Tensor, scored: Tensor) -> Batch:
-        """My positions of (B, T + 1) tokens. `scored` (B, T) says which targets count."""
+        """My positions of (B, T + 1) tokens, of which negative ones are padding. `scored` (B, T)
+        says which targets count."""
         tp, mine = self.setup.mesh.tp, self._positions
         tokens, targets = windows[:, mine], windows[:, 1:].where(scored, -1)[:, mine]
-        return Batch(tokens, targets, mine.chunk(tp.size)[tp.rank], self._cos, self._sin)
+        positions, real = (x.chunk(tp.size, dim=-1)[tp.rank] for x in (mine, tokens >= 0))
+        return Batch(tokens.relu(), targets, positions, self._cos, self._sin, real, tokens >= 0)
 
     def forward(
         self, tokens: Tensor, cache: dict | None = None, *, targets: Tensor | None = None
@@ -534,9 +538,9 @@ class Transformer(nn.Module):
         Without them, (B, T, V) logits and no gradients; to go on from earlier calls, pass the same
         `cache` (at first an empty dict) and the new tokens."""
         start = next(iter(cache.values()))[0].shape[1] if cache else 0
-        at = slice(start, start + tokens.shape[1])
-        batch = Batch(tokens, targets, self._positions[at], self._cos[at], self._sin[at])
-        batch.cache = cache
+        at, real = slice(start, start + tokens.shape[1]), tokens >= 0
+        places = self._positions[at], self._cos[at], self._sin[at]
+        batch = Batch(tokens, targets, *places, real, real, cache=cache)
         if targets is not None:
             batch.per_target = 1 / (targets >= 0).sum(dtype=self.setup.master).clamp(min=1)
             batch.per_position = 1 / tokens.numel()
@@ -576,12 +580,10 @@ def _normal(seed: int, name: str, where: slice) -> Tensor:
     """A slice of an endless normal vector. Each block of it has its own seed, so a rank draws
     little more than it keeps."""
     size, key = 1 << 14, zlib.crc32(name.encode())
-    blocks = [
-        np.random.default_rng([seed, key, block]).standard_normal(size, dtype=np.float32)
-        for block in range(where.start // size, where.stop // size + 1)
-    ]
-    values = np.concatenate(blocks)[where.start % size :]
-    return torch.from_numpy(values[: where.stop - where.start])
+    blocks = range(where.start // size, where.stop // size + 1)
+    generators = (np.random.default_rng([seed, key, block]) for block in blocks)
+    values = np.concatenate([each.standard_normal(size, dtype=np.float32) for each in generators])
+    return torch.from_numpy(values[where.start % size :][: where.stop - where.start])
 
 
 def _seeded(seed: int, name: str, build: Callable[[], Layer]) -> Layer:
@@ -682,7 +684,9 @@ def softmax_stats_in_blocks(head: Head, x: Tensor, targets: Tensor, batch: Batch
         smaller_head = copy.copy(head)
         vars(smaller_head)["table"] = rows
         with head.setup.autocast():  # the backward pass may call this again
-            logits = smaller_head.logits(block_x, batch)
+            logits = smaller_head.logits(block_x, its_batch := replace(batch, entries=[]))
+        if its_batch.entries:  # each block would count it again
+            raise parallel.EditError("Head.logits sees only some logits: report from Head.forward")
         if logits.grad_fn and logits.grad_fn.name() != "UnsafeViewBackward0":
             is_bare = False  # more than a matmul made them, such as a soft cap
         return head.softmax_stats(logits, targets - first)

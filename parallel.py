@@ -30,6 +30,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+
+class EditError(ValueError):
+    """A mistake in an edit of the model or of a schedule. The message is one line for the user."""
+
+
 # --- 1. Collectives ------------------------------------------------------------------------------
 
 
@@ -91,7 +96,9 @@ class Group:
         if self.size == 1:
             return Work()
         mine = parts[self.rank]
-        if _has_fast_collectives(parts):
+        # NCCL adds three or more terms in an order that depends on the hardware.
+        must_repeat = torch.are_deterministic_algorithms_enabled() and self.name in ("tp", "cp")
+        if _has_fast_collectives(parts) and not (must_repeat and self.size > 2):
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             return scatter(mine.view(-1), parts.view(-1), group=self.handle, async_op=True)
         terms = torch.empty_like(parts)
@@ -306,7 +313,7 @@ def timeline(schedule: Schedule) -> dict[Action, range]:
                 ticks[action] = range(start, clock[stage])
         if len(ticks) == n_placed:
             waits = [f"{q[0]} waits for {waits_for(q[0], n_chunks)}" for q in queues if q]
-            raise ValueError(f"the schedule is stuck: {'; '.join(waits)}")
+            raise EditError(f"make_schedule's order is stuck: {'; '.join(waits)}")
     return ticks
 
 
@@ -355,7 +362,7 @@ def _call(layer: nn.Module, inputs: _Tensors, batch: Any) -> tuple[_Tensors, Any
     batch.carry = {name: x for name, x in inputs.items() if name}
     y, loss = layer(inputs.get(""), batch)
     if others := [name for name, x in batch.carry.items() if not torch.is_tensor(x)]:
-        raise TypeError(f"batch.carry[{others[0]!r}] is no tensor: give each tensor its own name")
+        raise EditError(f"batch.carry[{others[0]!r}] is no tensor: give each tensor its own name")
     outputs, batch.carry = {} if y is None else {"": y, **batch.carry}, {}
     return outputs, loss
 
@@ -462,7 +469,7 @@ class Pipeline:
         if key not in self._shapes:
             dist.send_object_list([shapes], group=group, group_dst=peer)
         if shapes != self._shapes.setdefault(key, shapes):
-            raise ValueError(f"carry the same tensors in every micro-batch, and not now {shapes}")
+            raise EditError(f"carry the same tensors in every micro-batch, and not now {shapes}")
         for x in tensors.values():
             self._sending.append(dist.isend(x.detach().contiguous(), group=group, group_dst=peer))
 
@@ -655,54 +662,56 @@ class Mesh:
     shard_weights: bool = False  # ZeRO-3
 
 
-def build_mesh(cfg: Any, rank: int, world: int, device: torch.device, new_group: Callable) -> Mesh:
-    """Lay the ranks out as a grid, as the flags in `cfg` say, and make a group along each axis.
+def lay_out(cfg: Any, world: int) -> dict[str, Tensor]:
+    """For each axis, a grid of all ranks whose rows along the last dimension are its groups.
 
     tp varies fastest, because it talks most and neighbouring ranks are on one machine. The experts'
-    grid is the same ranks folded another way ("parallel folding", Liu et al. 2025).
-
-    Groups lie along a grid's last axis, so each axis is moved there in turn. With 4 ranks and tp 2:
+    grid is the same ranks folded another way ("parallel folding", Liu et al. 2025). With 4 ranks:
 
         (dp, tp)   [[0, 1],     the tp groups        (tp, dp)   [[0, 2],     the dp groups
                     [2, 3]]                                      [1, 3]]
     """
     dense = torch.arange(world).view(cfg.pp, -1, cfg.cp, cfg.tp)  # (pp, dp, cp, tp)
     sparse = torch.arange(world).view(cfg.pp, -1, cfg.ep * cfg.etp)  # (pp, expert-dp, ep x etp)
-    # On a GPU each group's communicator takes memory, so axes with the same ranks use the same one.
-    handle_of = functools.cache(lambda *ranks: new_group(list(ranks)))
+    grids = {name: dense.movedim(axis, -1) for axis, name in enumerate(["pp", "dp", "cp", "tp"])}
+    return grids | {"ep": sparse, "etp": sparse.view(-1, cfg.etp), "world": dense.view(1, -1)}
 
-    def along_last_axis(name: str, grid: Tensor) -> Group:
-        mine = Group(name)
-        for ranks in grid.flatten(0, -2).tolist() if grid.shape[-1] > 1 else []:
-            handle = handle_of(*ranks)  # every rank must call this for every group
-            if rank in ranks:
-                mine = Group(name, ranks.index(rank), len(ranks), handle)
-        return mine
+
+def my_group(name: str, grid: Tensor, rank: int, new_group: Callable) -> Group:
+    """The row of the grid that this rank is in."""
+    mine = Group(name)
+    for ranks in grid.flatten(0, -2).tolist() if grid.shape[-1] > 1 else []:
+        handle = new_group(ranks)  # every rank must call this for every group
+        if rank in ranks:
+            mine = Group(name, ranks.index(rank), len(ranks), handle)
+    return mine
+
+
+def build_mesh(cfg: Any, rank: int, world: int, device: torch.device, new_group: Callable) -> Mesh:
+    """Make a group along each axis of the flags in `cfg`, and for each kind of replica."""
+    # On a GPU each group's communicator takes memory, so axes with the same ranks use the same one.
+    grids, handle_of = lay_out(cfg, world), functools.cache(lambda *ranks: new_group(list(ranks)))
+    group = functools.partial(my_group, rank=rank, new_group=lambda ranks: handle_of(*ranks))
 
     def replicas(name: str, grid: Tensor, n_stages: int = 1) -> Replicas:
         """Fold the last axis into (copies, sharers). An expert may have too few replicas for
         --optimizer-instances, and then gets as many copies as divide them."""
         n_copies = math.gcd(cfg.optimizer_instances * n_stages, grid.shape[-1])
         grid = grid.unflatten(-1, (n_copies, -1))
-        return Replicas(along_last_axis(name, grid), along_last_axis(name, grid.mT))
+        return Replicas(group(name, grid), group(name, grid.mT))
 
+    axes: Any = {name: group(name, grids[name]) for name in sorted(grids)}
     stage_of = placement(make_schedule(cfg.schedule, cfg.pp, 1, cfg.virtual_stages))
-    same_rows = dense.flatten(1, 2).mT  # (pp, tp, dp x cp)
+    same_rows = grids["tp"].flatten(1, 2).mT  # (pp, tp, dp x cp)
     # The stages of the embedding and of the head each have their own copies of a tied table.
     ends = same_rows[sorted({stage_of[0], stage_of[-1]})]
     return Mesh(
         device,
-        world=along_last_axis("world", dense.view(1, -1)),
-        dp=along_last_axis("dp", dense.movedim(1, -1)),
-        cp=along_last_axis("cp", dense.movedim(2, -1)),
-        tp=along_last_axis("tp", dense),
-        pp=along_last_axis("pp", dense.movedim(0, -1)),
-        ep=along_last_axis("ep", sparse),
-        etp=along_last_axis("etp", sparse.view(-1, cfg.etp)),
+        **axes,
         of_split=replicas("dp", same_rows),
-        of_whole=replicas("dp", dense.flatten(1)),
+        of_whole=replicas("dp", grids["tp"].flatten(1)),
         of_tied=replicas(("dp", "tied")[len(ends) > 1], ends.movedim(0, 1).flatten(1), len(ends)),
-        of_expert=replicas("dp", sparse.mT),
+        of_expert=replicas("dp", grids["ep"].mT),
         stage_of=stage_of,
         shard_weights=cfg.shard_weights,
     )
@@ -839,6 +848,11 @@ class DataParallel:
         first = [bucket for bucket in self.buckets if bucket.copies.rank == 0]
         return [term for bucket in first for term in bucket.squares()]
 
+    def clip(self, norm: float, limit: float) -> None:
+        """`norm` is the whole gradient's, so that every rank scales its shares alike."""
+        for bucket in self.buckets if 0 < limit < norm + 1e-6 else []:
+            bucket.my_grads.mul_(limit / (norm + 1e-6))
+
 
 class Bucket:
     """Shards with the same replicas, laid end to end so that one collective serves them all. The
@@ -851,8 +865,7 @@ class Bucket:
     under mixed precision it is the only float32 copy.
     """
 
-    SHARD_ALIGNMENT = 8  # elements: a GPU's fast matmuls need a matrix to start at 16 bytes
-    PART_ALIGNMENT = 1
+    ALIGNMENT = 0  # in elements, where a subclass needs one of its own
     is_gathered: bool
 
     def __init__(self, shards: list[Shard], dtype: torch.dtype, zero3: bool) -> None:
@@ -860,12 +873,13 @@ class Bucket:
         self.zero3, self.frozen = zero3, not shards[0].param.requires_grad
         self._pending: list[Work] = []
         self._terms: list[tuple[Shard, Tensor]] = []
-        self._places, length = dict[Shard, slice](), 0
+        # A GPU's fast matmuls, and NCCL, need each matrix and each part to start at 16 bytes.
+        self._places, length, unit = dict[Shard, slice](), 0, self.ALIGNMENT or 16 // dtype.itemsize
         for shard in shards:
-            start = _round_up(length, self.SHARD_ALIGNMENT)
+            start = _round_up(length, unit)
             length = start + shard.param.numel()
             self._places[shard] = slice(start, length)
-        size = _round_up(math.ceil(length / self.sharers.size), self.PART_ALIGNMENT)
+        size = _round_up(math.ceil(length / self.sharers.size), unit)
 
         self.weights = shards[0].param.new_zeros(self.sharers.size, size, dtype=dtype)
         self.my_weights = self.weights[self.sharers.rank].to(shards[0].param.dtype, copy=zero3)

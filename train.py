@@ -39,7 +39,7 @@ from support import UsageError, bitwise, devices, edit_checks, run_record
 from support.config import Config
 from support.data import Data, Loader, Sequences
 from support.job import Job, launch
-from support.logs import Tally, for_the_logs
+from support.logs import Tally, for_the_logs, measure
 from support.optimizers import Optimizer, learning_rate
 
 
@@ -50,7 +50,7 @@ def train(argv: Sequence[str]) -> int:
     with launch(argv, emergency) as job:  # reads the flags, joins the ranks and locks --out-dir
         cfg, trainer = job.cfg, Trainer(job.cfg, job.shape, job.data, job.mesh)
         if newest := job.saver.find():  # `job.saver` is a checkpoint.Checkpointer
-            job.check_is_same_run(*newest)  # another model or other data is refused
+            job.check_is_same_run(*newest)  # another model, other code or other data is refused
             trainer.resume(*newest)
         elif cfg.init_from or cfg.branch_from:
             job.start_from_other_run(trainer)  # fills the trainer from that run's checkpoint
@@ -72,7 +72,7 @@ def train(argv: Sequence[str]) -> int:
             job.saver.emergency_save(trainer.state, *job.checkpoint_of(trainer))
             raise
         # The last save, whether we finished or were stopped. `checkpoint_of` is `trainer.boxes()`,
-        # with a description of the run and the tokenizer's files.
+        # with a description of the run, and copies of model.py and the tokenizer's files.
         job.saver.emergency_save(trainer.state, *job.checkpoint_of(trainer))
         return job.end(trainer, is_complete)  # writes "finished" or "stopped" to status.json
 
@@ -87,7 +87,7 @@ def loop(trainer: "Trainer", job: Job, emergency: Emergency, evaluate_first: boo
 
     while state.step < last_step and not stop:
         began = time.perf_counter()
-        metrics = trainer.step() | job.speed_since(began)
+        metrics = trainer.step() | measure(job.plan, trainer.ranks.size, began)
 
         if trainer.skips >= 3:  # gradients in a row that were not finite
             job.log(metrics)
@@ -144,19 +144,18 @@ class Trainer:
 
         dtype = getattr(torch, cfg.dtype)
         net = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
+        edit_checks.match_one_process(net)
         if cfg.compile:
             devices.compile_layers(net, cfg, data)
         # A bucket is one flat buffer of a layer's weights and gradients, and a rank's share is the
         # part that it updates: in one process, all of it. --bitwise has a bucket with exact sums.
         bucket = bitwise.make_sums_exact(net, cfg) if cfg.bitwise else parallel.Bucket
-        self.data_parallel = parallel.DataParallel(net.layers, dtype, mesh.shard_weights, bucket)
-        self.model, self.optimizer = net, Optimizer(cfg, self.data_parallel)
+        dp = parallel.DataParallel(net.layers, dtype, mesh.shard_weights, bucket)
+        self.model, self.data_parallel, self.optimizer = net, dp, Optimizer(cfg, dp)
         schedule = functools.partial(edit_checks.checked_schedule, cfg)  # parallel.make_schedule
-        self.pipeline = parallel.Pipeline(
-            net.chunks, mesh, self.data_parallel, schedule, cfg.recompute
-        )
-        # These only watch the layers, and turn some mistakes of an edit into errors.
-        self.pipeline.observers += edit_checks.observers(net, self.data_parallel)
+        self.pipeline = parallel.Pipeline(net.chunks, mesh, dp, schedule, cfg.recompute)
+        # This only watches the layers, and turns some mistakes of an edit into errors.
+        self.pipeline.observers.append(edit_checks.GatheredWeights(net, dp).observe)
 
     def step(self) -> dict[str, Any]:
         """One update. Returns its metrics, which are the same on every rank."""
@@ -172,9 +171,9 @@ class Trainer:
 
         # The one rule: the loss is divided once, by the scored tokens of the global batch. A mean
         # over each micro-batch or rank would make the run depend on how the batch is cut.
-        n_scored = self._count_scored(sequences, mine < size, size)
+        n_scored, n_tokens = self._count(sequences, mine < size, size)
         for batch in batches:
-            batch.per_target = 1 / max(n_scored, 1)
+            batch.per_target, batch.per_position = 1 / max(n_scored, 1), 1 / n_tokens
 
         # Gradient accumulation. In one process, `pipeline.run` comes down to nanoGPT's loop:
         #
@@ -201,9 +200,7 @@ class Trainer:
                 state.skipped_train_samples += size
                 return metrics | {"skipped": True}
             self.skips = 0
-            if 0 < cfg.grad_clip < norm + 1e-6:
-                for bucket in buckets:
-                    bucket.my_grads.mul_(cfg.grad_clip / (norm + 1e-6))
+            self.data_parallel.clip(norm, cfg.grad_clip)
             self.optimizer.step(lr)  # AdamW, on this rank's shares of the weights
             for bucket in buckets:
                 if not bucket.frozen:
@@ -225,7 +222,7 @@ class Trainer:
                 batches = self._micro_batches(sequences, mine >= size, samples=None)
                 self.pipeline.run(batches, train=False)
                 losses[source.name] += float(self.tally.add_up(batches)["loss"])
-                counts[source.name] += self._count_scored(sequences, mine < size, size)
+                counts[source.name] += self._count(sequences, mine < size, size)[0]
         finally:
             self.model.train()
         return {name: losses[name] / count for name, count in counts.items() if count}
@@ -241,12 +238,14 @@ class Trainer:
             mine.append(n_micro)
         return np.array([micro * micro_size + i for micro in mine for i in range(micro_size)])
 
-    def _count_scored(self, sequences: Sequences, is_real: np.ndarray, size: int) -> int:
-        """The global batch's tokens in the loss mask: all of them, or in chat data the answers."""
+    def _count(self, sequences: Sequences, counts: np.ndarray, size: int) -> list[int]:
+        """The global batch's tokens in the loss mask, and those that are not padding. In text both
+        are all of them. In chat data only the answers are scored."""
         if not sequences.masked:
-            return size * self.cfg.seq_len
-        count = int(self.ranks.sum(sequences.scored[is_real].sum()))
-        return count * self.mesh.dp.size // self.ranks.size  # a replica's ranks all count the same
+            return [size * self.cfg.seq_len] * 2
+        mine = torch.stack([sequences.scored, sequences.windows[:, :-1] >= 0])[:, counts]
+        totals = self.ranks.sum(mine.sum((1, 2)))  # a replica's ranks all count the same
+        return (totals * self.mesh.dp.size // self.ranks.size).tolist()
 
     def _micro_batches(self, sequences: Sequences, spare: np.ndarray, samples: Any) -> list[Batch]:
         """`samples` has each sequence's number in the run, or is None in an evaluation."""
@@ -256,7 +255,6 @@ class Trainer:
         for first in range(0, len(windows), cfg.micro_batch_size):
             some = slice(first, first + cfg.micro_batch_size)
             batch = self.model.batch(windows[some], scored[some])
-            batch.per_position = 1 / (cfg.global_batch_size * cfg.seq_len)
             batch.spare, batch.document_starts = bool(spare[first]), sequences.starts[some]
             if cfg.dropout and samples is not None:
                 numbers = devices.send(torch.from_numpy(samples[some]), device)

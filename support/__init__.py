@@ -11,10 +11,11 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 VERSION = "2.0.0"
 PARENT = os.getppid()
+SMALLER = "--micro-batch-size, or use --recompute, --shard-weights, --tp or --pp"
 
 # After `>&-`, the next file to be opened would get descriptor 1, and our output with it.
 for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
@@ -35,36 +36,43 @@ class UsageError(RunError):
     """Bad input."""
 
 
-def says_it_all(error: Exception) -> bool:
-    from checkpoint import CheckpointError
-
-    return isinstance(error, RunError | CheckpointError)
+class _RankError(UsageError):
+    """One that only this rank may know of."""
 
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
-    """Keep the traceback out of the error file where the message is enough."""
+    """A failure that needs no traceback leaves as a RunError, and the error file gets none."""
     try:
         yield
     except Exception as error:
         # How Python, numpy, the CPU's allocator, C++, CUDA, cuBLAS and Apple's GPU say it.
         no_memory = "MemoryError|allocate memory|bad_alloc|out of memory|ALLOC_FAILED"
-        if says_it_all(error):
-            sys.tracebacklimit = 0
-        elif re.search(no_memory, f"{type(error).__name__}: {error}"):
-            sys.tracebacklimit = 0
-            remedy = "lower --micro-batch-size, or use --recompute, --shard-weights, --tp or --pp"
-            raise RunError(f"rank {os.getenv('RANK', 0)} ran out of memory: {remedy}") from None
-        raise
+        if isinstance(error, OSError) and error.filename:
+            error = _RankError(f"cannot use {os.path.realpath(error.filename)}: {error.strerror}")
+        elif re.search(no_memory, repr(error)):
+            error = _RankError(f"rank {os.getenv('RANK', 0)} ran out of memory: lower {SMALLER}")
+        elif lack := re.search(r"C(\+\+)? compiler|Python\.h", str(error)):  # Inductor or Triton
+            error = _RankError(f"--compile finds no {lack[0]}: install that, or use --no-compile")
+        elif type(error).__name__ in ("CheckpointError", "Damaged", "EditError"):  # the book's
+            error = RunError(error)
+        if not isinstance(error, RunError):
+            raise
+        sys.tracebacklimit = 0
+        raise error from None
 
 
-@contextlib.contextmanager
-def user_errors() -> Iterator[None]:
-    """A file that the user named and that cannot be read is bad input, not a crash."""
+def on_every_rank(ranks: Any, task: Callable[[], Any]) -> Any:
+    """This rank's result of a task that all of `checkpoint.Ranks` do. If some are refused and
+    others not, all raise the first one's error, with the name of its host."""
     try:
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot use {error.filename}: {error.strerror}; check the path") from None
+        result, refusal = one_line_errors()(task)(), None
+    except RunError as error:
+        result, refusal = None, (f"on {os.uname().nodename} (rank {ranks.rank}), ", str(error))
+    if any(ranks.vote(bool(refusal))):
+        (where, text), *others = filter(None, ranks.together(lambda: refusal))
+        raise UsageError(where * (1 + len(others) < ranks.size) + text)
+    return result
 
 
 def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
@@ -72,15 +80,13 @@ def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
     or the peers of a failed rank can overtake it."""
     try:
         code, text = task() or 0, ""
-    except Exception as error:
-        code, text = 2 if isinstance(error, UsageError) else 1, traceback.format_exc()
-        if says_it_all(error):  # all ranks have the same to say, unless one ran out of memory
-            speaks = os.environ.get("LOCAL_RANK", "0") == "0" or "out of memory" in str(error)
-            text = f"error: {error}\n" if speaks else ""
+    except RunError as error:  # one line for each launcher, where all ranks have the same to say
+        speaks = os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, _RankError)
+        code, text = 2 if isinstance(error, UsageError) else 1, f"error: {error}\n" * speaks
+    except Exception:
+        code, text = 1, traceback.format_exc()
     for stream, last_words in (sys.stdout, ""), (sys.stderr, text):
         with contextlib.suppress(OSError):
             print(last_words, end="", file=stream, flush=True)
-    if code:
-        os._exit(code)
-    atexit.register(os._exit, 0)  # unwind first, so that `python -m cProfile` can write its file
-    sys.exit()
+    atexit.register(os._exit, 0)  # a success unwinds, so that `python -m cProfile` can write
+    sys.exit(os._exit(code) if code else 0)

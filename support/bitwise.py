@@ -8,26 +8,24 @@ rounds, the order does not matter. So each term of a gradient is first rounded t
 """
 
 import functools
-import hashlib
 import math
-import operator
-import platform
-from collections.abc import Callable, Iterator, Sequence
+import os
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 import parallel
 from checkpoint import Box, Ranks
-from model import MixtureOfExperts, Transformer
-from support.config import Config, dashed
+from model import MixtureOfExperts, Transformer, hash32
+from support.config import Config
 
 FLAGS = ("micro_batch_size", "tp", "cp", "etp", "dtype", "compile")
+MACHINE = "threads", "processor", "torch"
 MAX_USES = 16  # how often one forward pass may use the same weight
 _BLOCK = 64  # kernels may round a tensor's last few elements otherwise, so shares are cut at these
-_PIECE = 1 << 20  # elements that are hashed at a time
 
 
 def make_sums_exact(net: Transformer, cfg: Config) -> Callable[..., parallel.Bucket]:
@@ -43,7 +41,7 @@ def make_sums_exact(net: Transformer, cfg: Config) -> Callable[..., parallel.Buc
 class ExactBucket(parallel.Bucket):
     """During a step `my_grads` is the float64 sum, and after `finish_sum` it is that, rounded."""
 
-    SHARD_ALIGNMENT = PART_ALIGNMENT = _BLOCK
+    ALIGNMENT = _BLOCK
 
     def __init__(self, shards: list[parallel.Shard], *args: Any, max_terms: int) -> None:
         super().__init__(shards, *args)
@@ -53,13 +51,13 @@ class ExactBucket(parallel.Bucket):
         self.shares = [self._share_of(shard) for shard in shards]
         for share in self.shares:
             # Each use of a matrix gives a term of its own, as it does where there are W passes.
-            share.shard.share, share.shard.postpone = share, operator.call
+            share.shard.share, share.shard.postpone = share, lambda weight_grad: weight_grad()
 
     def zero_grad(self) -> None:
         super().zero_grad()
         self.my_grads = self._sums
 
-    def add(self, shard: parallel.Shard, term: Tensor) -> None:
+    def add(self, shard: parallel.Shard, term: torch.Tensor) -> None:
         """A term that could take the sum out of the exact range makes it NaN, and so every layout
         skips that step, and says so."""
         multiples = term.contiguous().mul_(2.0**40).round_()  # no dtype loses more than that
@@ -72,9 +70,9 @@ class ExactBucket(parallel.Bucket):
         super().finish_sum()
         self.my_grads = self._rounded.copy_(self._sums)
 
-    def squares(self) -> list[Tensor]:
+    def squares(self) -> list[torch.Tensor]:
         """No layout cuts a block, so within one a fixed order is enough."""
-        terms: list[Tensor] = []
+        terms: list[torch.Tensor] = []
         for piece in self.my_grads.split(1 << 22):
             sums = piece.view(-1, _BLOCK).square()
             while sums.shape[1] > 1:
@@ -83,7 +81,7 @@ class ExactBucket(parallel.Bucket):
         return terms
 
 
-def exact_pieces(x: Tensor) -> Tensor:
+def exact_pieces(x: torch.Tensor) -> torch.Tensor:
     """For the loss and the norm, which have no fixed range: (...) -> (6, ...) pieces that add up to
     x. Each has 20 bits of it, so up to 2^33 of the same piece add up exactly."""
     pieces, rest = [], x.double()
@@ -93,22 +91,19 @@ def exact_pieces(x: Tensor) -> Tensor:
     return torch.stack(pieces)
 
 
-def _run_experts_by_sender(experts: Sequence, tokens: Tensor, counts: list[list[int]]) -> Tensor:
+def _run_experts_by_sender(experts: Sequence, tokens: torch.Tensor, counts: list) -> torch.Tensor:
     """Each sender's tokens on their own, as they would run without --ep."""
-    results = []
-    for some, of_sender in zip(tokens.split([*map(sum, counts)]), counts, strict=True):
-        run = functools.partial(parallel.run_experts, experts, counts=[of_sender])
-        results.append(_in_own_graph(run, some))
-    return torch.cat(results)
+    runs = (functools.partial(parallel.run_experts, experts, counts=[its]) for its in counts)
+    return torch.cat([*map(_in_own_graph, runs, tokens.split([*map(sum, counts)]))])
 
 
-def _in_own_graph(function: Callable, x: Tensor) -> Tensor:
+def _in_own_graph(function: Callable, x: torch.Tensor) -> torch.Tensor:
     """`function(x)` with a backward pass of its own. Within one backward pass, autograd adds up all
     that reaches a parameter before we could round any of it."""
     leaf = x.detach().requires_grad_(x.requires_grad)
     y = function(leaf)
 
-    def backward(dy: Tensor) -> Tensor | None:
+    def backward(dy: torch.Tensor) -> torch.Tensor | None:
         with torch.enable_grad():
             (y * dy).sum().backward()
         return leaf.grad
@@ -119,44 +114,33 @@ def _in_own_graph(function: Callable, x: Tensor) -> Tensor:
 # --- What the bits depend on, and the digest -----------------------------------------------------
 
 
+def choose_threads(so_far: int | None) -> int:
+    """A kernel's sums depend on its threads, so the number of ranks must not decide those."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    is_torchruns = asked == "1" and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1"
+    return int(asked) if asked.isdigit() and not is_torchruns else so_far or 1
+
+
 def conditions(cfg: Config) -> dict[str, Any]:
     """On this rank. The manifest records rank 0's under "bitwise"."""
-    threads, processor = None, torch.cuda.get_device_name() if cfg.device == "cuda" else cfg.device
-    if cfg.device == "cpu":
-        about: dict = getattr(torch.cpu, "get_capabilities", dict)()
-        threads, processor = torch.get_num_threads(), about.get("cpu_name", platform.machine())
-        processor += f" ({torch.backends.cpu.get_cpu_capability()})"
+    name = getattr(torch.cpu, "get_capabilities", dict[str, str])().get("cpu_name", os.uname()[4])
+    threads, processor = cfg.threads, f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+    if cfg.device == "cuda":
+        threads, processor = None, torch.cuda.get_device_name(int(os.environ.get("LOCAL_RANK", 0)))
     machine = {"threads": threads, "processor": processor, "torch": str(torch.__version__)}
     return {name: getattr(cfg, name) for name in FLAGS} | machine
 
 
-def differences(recorded: dict[str, Any] | None, ranks: list[dict[str, Any]]) -> Iterator[str]:
-    """A warning for each condition in which a rank differs from the checkpoint, or from rank 0."""
-    expected, whose = (recorded, "the run so far") if recorded else (ranks[0], "rank 0")
-    for name, old in expected.items():
-        for new in {each[name] for each in ranks} - {old}:
-            what = dashed(name) if name in FLAGS else f"a rank's {name}"
-            yield f"--bitwise cannot keep the bits: {what} is {new}, and {whose} had {old}"
-
-
-def _scramble(x: np.ndarray) -> np.ndarray:
-    """A permutation of the 64-bit integers."""
-    for _ in range(2):
-        x = (x ^ (x >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return x ^ (x >> np.uint64(32))
-
-
 def _hash_of(box: Box) -> int:
-    key = np.uint64(int.from_bytes(hashlib.sha256(box.name.encode()).digest()[:8]))
-    total = 0
-    for number, piece in enumerate(box.data.split(_PIECE)):
-        bits = piece.cpu().view(torch.uint8).numpy().view(f"u{piece.itemsize}")
-        places = np.arange(len(piece), dtype=np.uint64) + np.uint64(box.start + number * _PIECE)
-        total += int(_scramble(_scramble(places + key) ^ bits).sum())
+    key, total, size = zlib.crc32(box.name.encode()), 0, 1 << 20
+    for number, piece in enumerate(box.data.split(size)):
+        bits = piece.cpu().view(torch.uint8).numpy().view(f"i{piece.itemsize}").astype(np.int64)
+        total += int(hash32(key, np.arange(len(piece)) + box.start + number * size, bits).sum())
     return total
 
 
 def digest(boxes: list[Box], ranks: Ranks) -> str:
     """The sum of a hash of each element's name, place and bits. It is a sum of integers, so it does
     not matter which rank has which element. All ranks call this together."""
-    return f"{sum(ranks.together(lambda: sum(map(_hash_of, boxes)))) % 2**64:016x}"
+    total = sum(ranks.together(lambda: sum(map(_hash_of, boxes))))
+    return f"{total * 0xD6E8FEB86659FD93 % 2**64:016x}"  # the odd factor spreads it over all digits

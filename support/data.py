@@ -1,6 +1,7 @@
 """From a sample's number to its tokens: the splits, their order, and reading ahead."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 import math
@@ -19,40 +20,50 @@ import torch
 
 from checkpoint import Manifest, Ranks
 from model import hash32
-from support import UsageError, token_files
-from support.config import Config
-from support.token_files import BYTES, GPT2, UNKNOWN, Source, Tokenizer
+from support import UsageError, on_every_rank, token_files
+from support.config import Config, mix_entries
+from support.token_files import BYTES, GPT2, UNKNOWN, Source, Tokenizer, open_text, open_tokens
 
 
 class Tokens:
-    """Tokens [start, stop) of some files laid end to end. Several threads may read at once."""
+    """Some sources laid end to end, and cut into windows. Several threads may read at once.
 
-    def __init__(self, sources: list[Source], cfg: Config, start: int = 0, stop: int = -1) -> None:
-        if packed := next((source for source in sources if source.seq_len), None):
-            for source in (source for source in sources if source.seq_len != cfg.seq_len):
-                problem = f"is packed for --seq-len {source.seq_len or 'none'}, not {cfg.seq_len}"
-                raise UsageError(f"{source.path} {problem}: prepare and train with one length")
-            # A window shares its last token with the next, so the last one needs an unscored one.
-            sources = [*sources, packed._replace(length=1, content=np.zeros(1, packed.dtype))]
-        self._sources, self._cfg, self._start = sources, cfg, start
-        self._ends = list(itertools.accumulate(source.length for source in sources))
-        self.length = (self._ends[-1] if stop < 0 else stop) - start
+    `rules` is empty, or names those of release 1.0.0, which a run that it began goes on with."""
+
+    def __init__(self, sources: list[Source], cfg: Config, rules: str = "") -> None:
+        packed = next((source for source in sources if source.seq_len), None)
+        for source in (source for source in sources if packed and source.seq_len != cfg.seq_len):
+            problem = f"is packed for --seq-len {source.seq_len or 'none'}, not {cfg.seq_len}"
+            raise UsageError(f"{source.path} {problem}: prepare and train with one length")
+        self.sources, self._cfg, self._rules = sources, cfg, rules
+        # A window shares its last token with the next, so the last one needs an unscored one.
+        if packed and sum(source.length for source in sources) % cfg.seq_len == 0:
+            last = packed._replace(length=1, skip=0, content=np.zeros(1, packed.dtype))
+            sources = [*sources, last]
+        self._parts, self._ends = sources, list(itertools.accumulate(s.length for s in sources))
+        self.length = self._ends[-1]
         # Chat data has "scored" and "first".
         self.marks = max((source.dtype.names or () for source in sources), key=len)[1:]
+        for source in (x for x in sources if self.marks and not (rules or "first" in str(x.dtype))):
+            problem = f"{source.path} does not say where conversations begin"
+            raise UsageError(f"{problem}, so they would see each other: run tools.prepare again")
+        self.packs_itself = bool(self.marks and not packed and not rules)
+        self.is_spread = len(self.sources) > 1 and not rules  # evaluated in all its files
+        self.n_cut = 0  # conversations
         self.end_of_text: int | None = None  # under --mask-documents, what ends a document
 
     def read(self, start: int, count: int) -> np.ndarray:
-        entries, done = np.zeros(count, token_files.marked("i8")), 0
-        entries["scored"] = True
+        count = min(count, self.length - start)
+        entries, done = np.full(count, np.array((0, True, False), token_files.marked("i8"))), 0
         while done < count:
-            number = bisect.bisect_right(self._ends, self._start + start + done)
-            source, left = self._sources[number], self._ends[number] - self._start - start - done
-            part = source.read(source.length - left, min(left, count - done))
+            number = bisect.bisect_right(self._ends, start + done)
+            source, left = self._parts[number], self._ends[number] - start - done
+            part = source.read(at := source.length - left, min(left, count - done))
             place = entries[done : done + len(part)]
             for name in part.dtype.names or ["token"]:
                 place[name] = part[name] if part.dtype.names else part
             for bad in np.flatnonzero(place["token"].view("u8") >= self._cfg.vocab_size):
-                which = f"token {place['token'][bad]} at position {source.length - left + bad}"
+                which = f"token {place['token'][bad]} at position {source.skip + at + bad}"
                 remedy = "check it, the model's vocabulary" + " and --token-dtype" * source.bare
                 raise UsageError(f"{source.path}: {which} is out of range; {remedy}")
             done += len(part)
@@ -60,25 +71,62 @@ class Tokens:
             entries["first"][1:] = entries["token"][:-1] == self.end_of_text
         return entries
 
-    def n_windows(self, seq_len: int) -> int:
-        return max(0, self.length - 1) // seq_len
+    @functools.cached_property
+    def windows(self) -> Sequence[int]:
+        """Where each begins. Unless tools.prepare has packed the conversations, that is done here:
+        a window takes as many whole ones as fit, and only one that is too long for any is cut."""
+        n, firsts, windows = self._cfg.seq_len, list[int](), [-self._cfg.seq_len]
+        if not self.packs_itself:
+            return range(0, self.length - n, n)
+        for at in range(0, self.length, 1 << 20):
+            firsts += (at + np.flatnonzero(self.read(at, 1 << 20)["first"])).tolist()
+        edges = [*firsts, self.length]
+        for start, stop in itertools.pairwise(edges):
+            windows += [start] * (stop > windows[-1] + n)
+        self.n_cut = check_cuts(self.sources[0].path, np.diff(edges), n)
+        return windows[1:]
 
-    def fingerprint(self, brief: bool = False) -> str:
+    def window(self, number: int) -> np.ndarray:
+        """Its T + 1 entries, in which padding has the token -1."""
+        n, start, row = self._cfg.seq_len, self.windows[number], padding(self._cfg.seq_len + 1)
+        stop = [*self.windows[number + 1 : number + 2], self.length][0]
+        count = min(n, stop - start) if self.packs_itself else n + 1
+        row[:count] = self.read(start, count)
+        if self.sources[0].seq_len:  # tools.prepare pads with an unscored end of turn
+            count = np.flatnonzero((row[:n] != row[n - 1]) | row["scored"][:n]).max(initial=0) + 1
+            if count < n - 1 or row["token"][n - 1] == self.sources[0].tokenizer.end_of_text:
+                row["token"][count:] = -1
+        return row
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
         """A checksum of the tokens and their marks, and not of the paths. Above 16 M tokens, token
-        files are sampled at 256 places, so that start-up is as quick for a terabyte. A mixture has
-        many sources, so theirs are `brief`: 16 k tokens, from 16 places."""
-        block, places = (1 << 10, 16) if brief else (1 << 16, 256)
+        files are sampled at 256 places, so that start-up is as quick for a terabyte, and the
+        checksums that tools.prepare recorded stand in for the rest."""
+        is_text = self.sources[0].tokenizer is BYTES
+        brief = self._rules == "brief" and self.length > 1 << 14 and not is_text
+        (block, places), checksum = (1 << 10, 16) if brief else (1 << 16, 256), 0
         starts: Sequence[int] = range(0, self.length, block)
-        if len(starts) > places and self._sources[0].tokenizer is not BYTES:
+        if len(starts) > places and not is_text:
             starts = [(self.length - block) * i // (places - 1) for i in range(places)]
-        elif brief:  # all of it is read anyway
-            return self.fingerprint()
-        checksum = 0
-        for entries in (self.read(start, min(block, self.length - start)) for start in starts):
+            checksum = 0 if self._rules else sum(x.checksum for x in self.sources) % 2**32
+        for entries in (self.read(start, block) for start in starts):
             for column in entries["token"].astype("<u4"), *(entries[name] for name in self.marks):
                 checksum = zlib.crc32(column.tobytes(), checksum)
         kind = " with marks" * bool(self.marks) + " in brief" * brief
-        return f"{self.length} tokens{kind}, crc32 {checksum:08x}"
+        return f"{self.length} tokens{kind}{' to pack' * self.packs_itself}, crc32 {checksum:08x}"
+
+
+def padding(*shape: int) -> np.ndarray:
+    return np.full(shape, np.array((-1, False, False), token_files.marked("i8")))
+
+
+def check_cuts(path: Path, lengths: np.ndarray, seq_len: int) -> int:
+    """How many conversations of these lengths are cut. More than a tenth of them is refused."""
+    if 10 * (n_cut := int((lengths > seq_len).sum())) > len(lengths):
+        problem = f"{n_cut:,} of {len(lengths):,} conversations in {path} are over {seq_len} tokens"
+        raise UsageError(f"{problem}, and would be cut: use --seq-len {lengths.max()}")
+    return n_cut
 
 
 class Corpus(NamedTuple):
@@ -88,28 +136,26 @@ class Corpus(NamedTuple):
     share: Fraction  # of the sequences
     train: Tokens
     val: Tokens
-    fingerprint: str = ""  # of `train`
     notes: Sequence[str] = ()  # for the opening lines: which files went where
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """All that a resume must find unchanged."""
+        own = {"train": self.train.fingerprint}
+        own["val"] = self.val.fingerprint + ", spread" * self.val.is_spread
+        own |= {"share": str(self.share)} if self.name else {}
+        return {f"{self.name}/{key}".removeprefix("/"): value for key, value in own.items()}
 
 
 class Data(NamedTuple):
     corpora: list[Corpus]
     tokenizer: Tokenizer
-    fingerprint: dict[str, str]  # all that a resume must find unchanged
-
-    def sequences(self, splits: Sequence[Tokens | None], windows: Any, n: int) -> "Sequences":
-        """One window of n tokens from each split. In place of a split, None gives padding."""
-        rows = np.zeros((len(windows), n + 1), token_files.marked("i8"))
-        rows["token"] = -1
-        for row, tokens, window in zip(rows, splits, windows.tolist(), strict=True):
-            row[:] = tokens.read(window * n, n + 1) if tokens else row
-        return Sequences.of(rows, any(each.train.marks or each.val.marks for each in self.corpora))
 
 
 def parse_mix(text: str) -> dict[str, tuple[str | None, Fraction]]:
-    """Each source's path and share, by name. The order in which they are given has no effect."""
+    """Each source's path and share, by name."""
     sources: dict[str, tuple[str | None, Fraction]] = {}
-    for entry in filter(None, map(str.strip, text.split(","))):
+    for entry in mix_entries(text):
         path, _, weight = map(str.strip, entry.rpartition("="))
         if not path or not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", weight):
             raise UsageError(f"--mix has {entry}, with no weight: write it as prose=70,code=30")
@@ -118,7 +164,7 @@ def parse_mix(text: str) -> dict[str, tuple[str | None, Fraction]]:
         sources[name] = os.path.expanduser(path), Fraction(weight)
     if not (total := sum(weight for _, weight in sources.values())):
         raise UsageError("--mix has no weight above 0: write it as prose=70,code=30")
-    return {name: (path, weight / total) for name, (path, weight) in sorted(sources.items())}
+    return {name: (path, weight / total) for name, (path, weight) in sources.items()}
 
 
 def open_files(cfg: Config, files: list[Path]) -> list[Source]:
@@ -127,8 +173,7 @@ def open_files(cfg: Config, files: list[Path]) -> list[Source]:
         raise UsageError(f"{files[0]}: the text is over 256 MiB, so {token_files.USE_PREPARE}")
     if cfg.token_dtype and texts.issuperset(files):
         raise UsageError(f"--token-dtype is not for {files[0]}: name it .bin if it holds tokens")
-    as_text, as_tokens = token_files.open_text, token_files.open_tokens
-    return [as_text(f) if f in texts else as_tokens(f, cfg.token_dtype) for f in files]
+    return [open_text(f) if f in texts else open_tokens(f, cfg.token_dtype) for f in files]
 
 
 def choose_tokenizer(cfg: Config, sources: list[Source], models: Tokenizer | None) -> Tokenizer:
@@ -142,9 +187,8 @@ def choose_tokenizer(cfg: Config, sources: list[Source], models: Tokenizer | Non
     models = models if models and models.about["kind"] != "unknown" else None
     for source in named:
         if source.tokenizer.conflicts_with(other := models or named[0].tokenizer):
-            whose = f"{'the model' if models else named[0].path} ({other})"
-            problem = f"{source.path} has another tokenizer ({source.tokenizer}) than {whose}"
-            raise UsageError(f"{problem}: give that one to `python -m tools.prepare`")
+            problem = f"{source.path} has another tokenizer ({source.tokenizer}) than the run"
+            raise UsageError(f"{problem} ({other}): give that one to `python -m tools.prepare`")
     own = Tokenizer.load(claim(sources[0]).about, sources[0].path.parent)
     return models.taught_by(own, chat=bool(sources[0].dtype.names)) if models else own
 
@@ -152,26 +196,55 @@ def choose_tokenizer(cfg: Config, sources: list[Source], models: Tokenizer | Non
 def _end_of_text(source: Source, tokenizer: Tokenizer) -> int | None:
     """For --mask-documents. Chat data needs none."""
     is_guess = source.bare and tokenizer.conflicts_with(source.tokenizer)
-    own, marks = None if is_guess else source.tokenizer.end_of_text, source.dtype.names or ()
-    token = tokenizer.end_of_text if own is None else own
-    if "first" not in marks and (token is None or marks):
+    own = None if is_guess else source.tokenizer.end_of_text
+    if (token := tokenizer.end_of_text if own is None else own) is None and not source.dtype.names:
         raise UsageError(f"--mask-documents needs end-of-text in {source.path}: see tools.prepare")
     return token
 
 
-def open_data(cfg: Config, models: Tokenizer | None) -> Data:
-    """This also fills in `cfg.vocab_size`."""
+def _open_corpus(cfg: Config, path: str | None, rules: str) -> tuple[Tokens, Tokens, list[str]]:
+    """Without validation files, each file gives its own last 10%. Release 1.0.0 took the last 10%
+    of all files together, and so does Python's source, which is one text."""
+    paths = [Path(path)] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    val_path, rules = Path(cfg.val_data) if cfg.val_data else None, rules if path else "one text"
+    splits = token_files.find_splits(paths[:1], val_path, Path(cfg.out_dir), True, bool(rules))
+    files, notes = (splits[0], splits[2]) if path else (paths, [])
+    sources = open_files(cfg, files + splits[1])
+    train, val, window = sources[: len(files)], sources[len(files) :], sources[0].seq_len or 1
+    if not val:  # packed data is cut between two windows, which share a token
+        cuts, shared = [source.length * 9 // 10 // window * window for source in train], 0
+        if rules or len(train) == 1 or (train[0].dtype.names and window == 1):
+            *starts, total = itertools.accumulate([0, *(source.length for source in train)])
+            cuts, shared = [total * 9 // 10 // window * window - at for at in starts], window > 1
+        for number, (source, cut) in enumerate(zip(sources, cuts, strict=True)):
+            skip, stop = (min(max(0, at), source.length) for at in (cut, cut + shared))
+            train[number] = source._replace(length=stop)
+            val.append(source._replace(skip=skip, length=source.length - skip))
+    return Tokens(train, cfg, rules), Tokens(val, cfg, rules), notes
+
+
+def open_corpus(cfg: Config, name: str, path: Any, share: Fraction, old: Manifest) -> Corpus:
+    """A source that the run of the manifest `old` has read keeps its split and its name."""
+    opened = functools.cache(lambda rules: Corpus(name, share, *_open_corpus(cfg, path, rules)))
+    recorded = old.get("data", {})
+    names = {key.removesuffix("/train"): recorded[key] for key in recorded if "/train" in key}
+    known = {*recorded.values(), *old.get("stage", {}).get("read", [])}
+    for needed, rules in itertools.product((2, 1) if known else (), ("", "full", "brief")):
+        with contextlib.suppress(UsageError):
+            if known.issuperset([*opened(rules).fingerprints.values()][:needed]):
+                was = [x for x in names if names[x] == opened(rules).train.fingerprint]
+                free = [x for x in was if cfg.mix and x not in parse_mix(cfg.mix)]
+                return opened(rules)._replace(name=free[0] if free and name not in was else name)
+    return opened("")
+
+
+def open_data(cfg: Config, models: Tokenizer | None, old: Manifest | None = None) -> Data:
+    """This also fills in `cfg.vocab_size`. The order in which sources are given has no effect."""
     mix = parse_mix(cfg.mix) if cfg.mix else {"": (cfg.data, Fraction(1))}
-    val_path, found = Path(cfg.val_data) if cfg.val_data else None, {}
-    for name, (path, _) in mix.items():
-        paths = [Path(path)] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        splits: Any = paths, [], []
-        if path or val_path:
-            splits = token_files.find_splits(paths, val_path, Path(cfg.out_dir), tokens=True)
-        found[name] = open_files(cfg, splits[0] + splits[1]), len(splits[0]), splits[2]
+    corpora = sorted((open_corpus(cfg, x, *mix[x], old or {}) for x in mix), key=lambda x: x.name)
 
     # The first source gives the tokenizer: chat data if there is any, as it brings its template.
-    lists = [sources for sources, _, _ in found.values()]
+    lists = [corpus.train.sources + corpus.val.sources for corpus in corpora]
     lists.sort(key=lambda s: (not s[0].dtype.names, s[0].tokenizer.about["kind"] == "unknown"))
     tokenizer = choose_tokenizer(cfg, list(itertools.chain(*lists)), models)
     # A model that is given may lack tokens that its data does not use.
@@ -180,26 +253,13 @@ def open_data(cfg: Config, models: Tokenizer | None) -> Data:
     if cfg.vocab_size < max(1, needed):
         raise UsageError(f"for the tokens of {lists[0][0].path}, give --vocab-size {needed or 'N'}")
 
-    data = Data([], tokenizer, {})
-    for name, (sources, n_train, notes) in found.items():
-        if n_train < len(sources):
-            train, val = Tokens(sources[:n_train], cfg), Tokens(sources[n_train:], cfg)
-        else:  # packed data is cut between two windows, which share a token
-            cut = sum(source.length for source in sources) * 9 // 10
-            cut, shared = (cut - cut % cfg.seq_len, 1) if sources[0].seq_len else (cut, 0)
-            train, val = Tokens(sources, cfg, stop=cut + shared), Tokens(sources, cfg, start=cut)
-        if (least := min(train.length, val.length)) <= cfg.seq_len:
-            remedy = f"use more data, or a --seq-len below {least}"
-            raise UsageError(f"a split of {sources[0].path} has only {least} tokens: {remedy}")
+    for _, _, train, val, _ in corpora:
+        if not (train.windows and val.windows):
+            remedy = f"use more data, or a --seq-len below {min(train.length, val.length)}"
+            raise UsageError(f"a split of {train.sources[0].path} is too short: {remedy}")
         if cfg.mask_documents:
-            train.end_of_text = val.end_of_text = _end_of_text(sources[0], tokenizer)
-        if train.marks == ("scored",):
-            notes.append("WARNING: these conversations see each other: run tools.prepare again")
-        own = {"train": train.fingerprint(bool(name)), "val": val.fingerprint(bool(name))}
-        own |= {"share": str(mix[name][1])} if name else {}
-        data.fingerprint.update({f"{name}/{key}".removeprefix("/"): own[key] for key in own})
-        data.corpora.append(Corpus(name, mix[name][1], train, val, own["train"], notes))
-    return data
+            train.end_of_text = val.end_of_text = _end_of_text(train.sources[0], tokenizer)
+    return Data(corpora, tokenizer)
 
 
 # --- Which window of which source a sample is, as a function of its number -----------------------
@@ -254,28 +314,25 @@ class Order:
 
     def __init__(self, corpora: list[Corpus], seq_len: int, manifest: Manifest | None) -> None:
         self._dealer = Dealer([corpus.share for corpus in corpora])
-        self._sizes = np.array([corpus.train.n_windows(seq_len) for corpus in corpora])
+        self._sizes = np.array([len(corpus.train.windows) for corpus in corpora])
         self.stage: dict[str, Any] = manifest.get("stage", {}) if manifest else {}
         self._first, read = self.stage.get("first_sample", 0), dict(self.stage.get("read", {}))
+        new = [(corpus.train.fingerprint, corpus.share) for corpus in corpora]
         if manifest:
             data, old_len = manifest["data"], manifest["config"]["seq_len"]
             prefixes = [key.removesuffix("train") for key in data if key.endswith("train")]
             old = [(data[f"{p}train"], Fraction(data.get(f"{p}share", 1))) for p in prefixes]
-            if old_len != seq_len or old != [(each.fingerprint, each.share) for each in corpora]:
+            if old_len != seq_len or old != new:
                 now = manifest["state"]["consumed_train_samples"]
                 dealer, earlier = Dealer([share for _, share in old]), read.copy()
                 for number, (name, _) in enumerate(old):
                     count = earlier.get(name, [0])[0] + dealer.deal(now - self._first, number)[1]
-                    read[name] = [count, (int(name.split()[0]) - 1) // old_len]
-                for corpus, size in zip(corpora, self._sizes.tolist(), strict=True):
-                    # A mixture has brief fingerprints, and a single source has a full one.
-                    alike = [name for name in read if int(name.split()[0]) == corpus.train.length]
-                    for name in alike:
-                        if corpus.train.fingerprint(" in brief" in name) == name:
-                            count, old_size = read.pop(name)  # it keeps its number of epochs
-                            read[corpus.fingerprint] = [count * size // old_size, size]
+                    read[name] = [count, max(1, (int(name.split()[0]) - 1) // old_len)]
+                for name in read.keys() & dict(new):  # it keeps its number of epochs
+                    size = max(1, (int(name.split()[0]) - 1) // seq_len)
+                    read[name] = [read[name][0] * size // read[name][1], size]
                 self._first, self.stage = now, {"first_sample": now, "read": read}
-        self._before = np.array([read.get(corpus.fingerprint, [0])[0] for corpus in corpora])
+        self._before = np.array([read.get(name, [0])[0] for name, _ in new])
 
     def locate(self, samples: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's source, and its window in that source."""
@@ -293,17 +350,17 @@ class Order:
 
 
 class Sequences(NamedTuple):
-    windows: torch.Tensor  # (B, T + 1) tokens; a row of -1 is padding
+    windows: torch.Tensor  # (B, T + 1) tokens; -1 is padding
     scored: torch.Tensor  # (B, T): the loss mask
     starts: list[list[int]]  # for each sequence, where documents begin within it
     masked: bool  # whether the data has a loss mask of its own, as chat data does
 
     @classmethod
-    def of(cls, rows: np.ndarray, masked: bool) -> "Sequences":
-        """From (B, T + 1) entries of `Tokens.read`."""
-        starts = [(np.flatnonzero(row) + 1).tolist() for row in rows["first"][:, 1:-1]]
-        windows, scored = rows["token"].copy(), rows["scored"][:, 1:].copy()
-        return cls(torch.from_numpy(windows), torch.from_numpy(scored), starts, masked)
+    def of(cls, rows: list[np.ndarray], masked: bool) -> "Sequences":
+        """From B rows of T + 1 entries of `Tokens.read`."""
+        starts = [(np.flatnonzero(row["first"][1:-1]) + 1).tolist() for row in rows]
+        windows, scored = (np.stack([row[name] for row in rows]) for name in ("token", "scored"))
+        return cls(torch.from_numpy(windows), torch.tensor(scored[:, 1:]), starts, masked)
 
 
 class Loader:
@@ -311,10 +368,10 @@ class Loader:
 
     def __init__(self, cfg: Config, data: Data, ranks: Ranks) -> None:
         self._cfg, self._corpora, self._ranks = cfg, data.corpora, ranks
-        self._read = functools.partial(data.sequences, n=cfg.seq_len)
+        self._masked = any(each.train.marks or each.val.marks for each in data.corpora)
         # How many windows an evaluation reads of each source, and of all of them.
-        wanted = max(1, cfg.eval_tokens // cfg.seq_len) if cfg.eval_tokens else 2**63
-        self.val_windows = [min(wanted, each.val.n_windows(cfg.seq_len)) for each in data.corpora]
+        self._wanted = max(1, cfg.eval_tokens // cfg.seq_len) if cfg.eval_tokens else 2**63
+        self.val_windows = [min(self._wanted, len(each.val.windows)) for each in data.corpora]
         self.n_validation = sum(self.val_windows)
         self._reader = ThreadPoolExecutor(1, "data-reader")
         self.go_on_from(None)
@@ -322,20 +379,21 @@ class Loader:
     def go_on_from(self, manifest: Manifest | None) -> None:
         """If a branch has other data than its trunk, each source that stays keeps its place."""
         self.order = Order(self._corpora, self._cfg.seq_len, manifest)
-        self._ahead: dict[bytes, Future] = {}  # by the samples that it reads
+        self._start = functools.lru_cache(2)(self._start_reading)
+
+    def _read(self, splits: Sequence[Tokens | None], windows: np.ndarray) -> Sequences:
+        """One window from each split. In place of a split, None gives padding."""
+        pairs, empty = zip(splits, windows.tolist(), strict=True), padding(self._cfg.seq_len + 1)
+        return Sequences.of([x.window(at) if x else empty for x, at in pairs], self._masked)
+
+    def _start_reading(self, *samples: int) -> Future:
+        sources, windows = self.order.locate(np.array(samples, np.int64), self._cfg.seed)
+        return self._reader.submit(self._read, [self._corpora[x].train for x in sources], windows)
 
     def training(self, samples: np.ndarray) -> Sequences:
         """The sequences with these numbers in the run. The next step's are read meanwhile."""
-
-        def start(samples: np.ndarray) -> Future:
-            sources, windows = self.order.locate(samples, self._cfg.seed)
-            splits = [self._corpora[source].train for source in sources]
-            return self._reader.submit(self._read, splits, windows)
-
-        reading = self._ahead.get(samples.tobytes()) or start(samples)
-        following = samples + self._cfg.global_batch_size
-        self._ahead = {following.tobytes(): start(following)}
-        return self._when_all_have_read(reading)
+        now, _ = (self._start(*samples + ahead) for ahead in (0, self._cfg.global_batch_size))
+        return on_every_rank(self._ranks, now.result)
 
     def validation_batches(self) -> Iterator[tuple[Corpus, int, int]]:
         """The source, the first window and the size of each global batch of an evaluation."""
@@ -346,9 +404,6 @@ class Loader:
     def validation(self, source: Corpus, numbers: np.ndarray, stop: int) -> Sequences:
         """The windows with these numbers. Those from `stop` on are padding."""
         splits = [source.val if number < stop else None for number in numbers]
-        return self._when_all_have_read(self._reader.submit(self._read, splits, numbers))
-
-    def _when_all_have_read(self, reading: Future) -> Sequences:
-        if any(self._ranks.vote(reading.exception() is not None)):
-            raise next(filter(None, self._ranks.together(reading.exception)))
-        return reading.result()
+        if source.val.is_spread:
+            numbers = numbers * (n := len(source.val.windows)) // min(self._wanted, n)
+        return on_every_rank(self._ranks, lambda: self._read(splits, numbers))

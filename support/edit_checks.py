@@ -1,23 +1,25 @@
 """Faults of an edited model or schedule that would otherwise change a run in silence."""
 
+import ast
 import contextlib
+import dataclasses
 import functools
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
 
 import model
 import parallel
-from checkpoint import Ranks
 from support import RunError, UsageError
-from support.config import Config
 
-_USE_CARRY = "put it in the dict batch.carry, or detach it if no gradient should flow through it"
+SOURCE = Path(model.__file__).read_bytes()  # now, since it may be edited while the run goes on
+PARTS = "logits", "training"  # of a probe
 
 
 @functools.lru_cache(maxsize=4)
@@ -44,40 +46,34 @@ def count_parameters(shape: model.ModelConfig, seq_len: int) -> tuple[int, ...]:
     return tuple(sum(x.numel() for x in kind) for kind in kinds)
 
 
-def check_experts(cfg: Config, shape: model.ModelConfig) -> None:
-    """Every rank of a stage holds a plain module or a buffer, and only some hold an expert."""
-    net = outline(shape, cfg.seq_len)
-    plain = [shard.name for shard in parallel.shards_of(net) if shard.role == "plain"]
-    for name in [*plain, *net.saved_buffers()] if cfg.ep * cfg.etp > 1 else []:
+def match_one_process(net: model.Transformer) -> None:
+    """Freeze on this rank what one process would. An edit that freezes by a layer's place, or at
+    one end of a tied table, would otherwise do so on some pipeline stages and not on others."""
+    whole = {shard.name: shard.param for shard in parallel.shards_of(outline(net.cfg, net.seq_len))}
+    for shard in parallel.shards_of(net):
+        shard.param.requires_grad_(whole.get(shard.name, shard.param).requires_grad)
+    # Every rank of a stage holds a plain module or a buffer, and only some hold an expert.
+    for name in [*whole, *net.saved_buffers()] if net.setup.mesh.ep.size > 1 else []:
         if ".ffn.experts." in name:
             remedy = "use setup.parameter, put it in MixtureOfExperts, or use --ep 1 --etp 1"
             raise UsageError(f"{name} is inside an expert, which only some ranks hold: {remedy}")
 
 
-def observers(net: model.Transformer, data_parallel: parallel.DataParallel) -> list[Callable]:
-    """For `Pipeline.observers`."""
-    return [StrayTensors(net).observe, GatheredWeights(net, data_parallel).observe]
-
-
-def checked_schedule(cfg: Config, n_micro: int) -> parallel.Schedule:
+def checked_schedule(cfg: Any, n_micro: int) -> parallel.Schedule:
     """`parallel.make_schedule`, if it has each pass once, on its stage, in a possible order."""
     schedule = parallel.make_schedule(cfg.schedule, cfg.pp, n_micro, cfg.virtual_stages)
     found = Counter((stage, action) for stage, its in enumerate(schedule) for action in its)
     passes = itertools.product("FBW", enumerate(cfg.stage_of), range(n_micro))
-    wanted = {(stage, parallel.Action(kind, chunk, m)): 1 for kind, (chunk, stage), m in passes}
-    for stage, action in [*wanted, *found]:
-        count, right = found[stage, action], wanted.get((stage, action), 0)
-        if count != right and (count or action.kind != "W"):
+    wanted = Counter((stage, parallel.Action(kind, chunk, m)) for kind, (chunk, stage), m in passes)
+    for stage, action in (wanted - found) + (found - wanted):
+        if (count := found[stage, action]) or action.kind != "W":
             problem = f"with {n_micro} micro-batches, stage {stage} has {action} {count} times"
-            raise RunError(f"{problem}: make_schedule has to list it {right} times")
-    try:
-        parallel.timeline(schedule)
-    except ValueError as error:
-        raise RunError(f"{error}. Change their order in make_schedule") from None
+            raise RunError(f"{problem}: make_schedule has to list it {wanted[stage, action]} times")
+    parallel.timeline(schedule)
     return schedule
 
 
-class _Unavailable(nn.Parameter):
+class _Unavailable(torch.nn.Parameter):
     """The class of a parameter whose values are an outdated copy, or have no memory."""
 
     _HARMLESS = "dim element_size is_floating_point numel requires_grad_ size __len__ __set__"
@@ -86,7 +82,7 @@ class _Unavailable(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_metadata = func.__name__ == "__get__" and func.__self__.__name__ not in ("data", "T")
         if is_metadata or func.__name__ in cls._HARMLESS.split():
-            return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+            return torch.nn.Parameter.__torch_function__(func, types, args, kwargs or {})
         remedy = "read or change `param.shard.share.weights` instead"
         raise RuntimeError(f"in this layout a weight has values only in its layer: {remedy}")
 
@@ -104,12 +100,11 @@ class GatheredWeights:
             is_mixed = bucket.weights.dtype != bucket.my_weights.dtype
             if is_mixed and bucket.sharers.size == 1 and not bucket.zero3:
                 self._whole.append(bucket)
-                originals = bucket.views(bucket.my_weights)
-                for shard, gathered in bucket.views(bucket.weights).items():
-                    self._states[shard] = "data", gathered, originals[shard]
+                gathered, originals = bucket.views(bucket.weights), bucket.views(bucket.my_weights)
+                self._states |= {x: ("data", gathered[x], originals[x]) for x in gathered}
             elif is_mixed or bucket.zero3:
-                for share in bucket.shares:
-                    self._states[share.shard] = "__class__", nn.Parameter, _Unavailable
+                classes = "__class__", torch.nn.Parameter, _Unavailable
+                self._states |= {share.shard: classes for share in bucket.shares}
         self._shards_of = {layer: parallel.shards_of(layer) for layer in net.layers}
         for layer in net.layers:
             self._switch(layer, is_running=False)
@@ -128,65 +123,83 @@ class GatheredWeights:
             setattr(shard.param, attribute, inside if is_running else outside)
 
 
-def attributes(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """A value, or what is in it if it is a list, a tuple or a dict, each with a name."""
-    if not isinstance(value, dict | list | tuple):
-        yield name, value
-    elif depth:
-        for number, item in enumerate(value.items() if isinstance(value, dict) else value):
-            key, item = item if isinstance(value, dict) else (number, item)
-            label = repr(key) if isinstance(key, str | int) else f"entry {number}"
-            yield from attributes(f"{name}[{label}]", item, depth - 1)
-
-
-def _with_graphs(name: str, owner: Any) -> Iterator[tuple[str, Tensor]]:
-    for key, held in list(vars(owner).items()):
-        if key not in ("carry", "entries") and not key.startswith("__"):
-            for path, x in attributes(f"{name}.{key}", held):
-                if isinstance(x, Tensor) and not isinstance(x, nn.Parameter) and x.requires_grad:
-                    yield path, x
-
-
-class StrayTensors:
-    """The pipeline cuts the autograd graph between layers, so a tensor that goes around the cut
-    gets a wrong gradient. This watches the layers during a launch's first step. A tensor with a
-    graph may not stay on the batch. One that stays on a module, a class or a global of model.py
-    may be used by its own layer alone."""
-
-    def __init__(self, net: model.Transformer) -> None:
-        self._names: dict = {layer: name for name, layer in net.named_layers.items()}
-        self._running, self._done = object(), False
-
-    @contextlib.contextmanager
-    def observe(self, what: Any, batch: Any) -> Iterator[None]:
-        self._done |= what == "update"
-        self._running = what
-        yield
-        if self._done or batch is None:  # not a layer's forward or backward pass
-            return
-        name = self._names[what]
-        for path, _ in _with_graphs("batch", batch):
-            raise RunError(f"{name} leaves a tensor with an autograd graph in {path}: {_USE_CARRY}")
-        classes = (kind for kind in vars(model).values() if isinstance(kind, type))
-        owners = [("model", model), ("setup", what.setup), *what.named_modules(prefix=name)]
-        owners += [(kind.__name__, kind) for kind in classes if kind.__module__ == model.__name__]
-        for path, x in (found for owner in owners for found in _with_graphs(*owner)):
-            if not vars(x).get("is_watched"):
-                vars(x)["is_watched"] = True
-                x.register_hook(functools.partial(self._check_reader, path, what))
-
-    def _check_reader(self, path: str, maker: nn.Module, _: Tensor) -> None:
-        if self._running is not maker and not self._done:
-            reader, owner = self._names[self._running], self._names[maker]
-            raise RunError(f"{reader} uses {path}, which has the graph of {owner}: {_USE_CARRY}")
-
-
-def check_buffers_agree(net: model.Transformer, ranks: Ranks) -> None:
-    """A checkpoint has one copy of each buffer. All ranks call this together."""
+def check_replicas_agree(net: model.Transformer, ranks: Any) -> None:
+    """On each buffer, of which a checkpoint has one copy, and on which weights are frozen."""
     buffers = {name: x.view(-1).view(torch.uint8) for name, x in net.saved_buffers().items()}
-    mine = {name: zlib.crc32(x.cpu().numpy().data) for name, x in buffers.items()}
-    first: dict[str, int] = {}
-    for name, checksum in (item for its in ranks.together(lambda: mine) for item in its.items()):
-        if checksum != first.setdefault(name, checksum):
-            remedy = "update it only from the step's totals, or register it with persistent=False"
-            raise RunError(f"the buffer {name} differs between ranks, and one is saved: {remedy}")
+    mine = {f"the buffer {name}": zlib.crc32(x.cpu().numpy().data) for name, x in buffers.items()}
+    mine |= {f"{x.name}.requires_grad": x.param.requires_grad for x in parallel.shards_of(net)}
+
+    def find_odd(everyones: list[dict]) -> list[str]:
+        some = {name: value for its in everyones for name, value in its.items()}
+        return [name for its in everyones for name in its if its[name] != some[name]]
+
+    for name in ranks.together(lambda: mine, find_odd):
+        remedy = "change it alike on all, as from the step's totals, or use persistent=False"
+        raise RunError(f"{name} differs between ranks: {remedy}")
+
+
+# --- What the model computes ---------------------------------------------------------------------
+
+
+def miniature(shape: model.ModelConfig, n_layer: int, length: int, dropout: float = 0.0) -> tuple:
+    """A small float64 model with all the features of this shape, whose every number comes from its
+    name, and (1, length + 1) tokens. RandomState's numbers are the same in every numpy."""
+    most = dict(vocab_size=97, n_layer=n_layer, n_embd=64, n_head=2, ffn_hidden=24, n_expert=4)
+    sizes: Any = {k: min(getattr(shape, k), x) for k, x in (most | {"moe_top_k": 3}).items()}
+    sizes["n_kv_head"] = sizes["n_head"] if shape.n_kv_head == shape.n_head else 1
+    shape = dataclasses.replace(shape, **sizes, head_width=min(shape.head_dim, 32))
+    net = model.Transformer(shape, length, dtype=torch.float64, dropout=dropout, balance_coef=1.0)
+    tensors = {shard.name: shard.param.requires_grad_() for shard in parallel.shards_of(net)}
+    for name, x in (tensors | net.saved_buffers()).items():
+        values = np.random.RandomState(zlib.crc32(name.encode())).normal(x.ndim < 2, 1 / 6, x.shape)
+        x.data.copy_(torch.as_tensor(values) if x.is_floating_point() else x)
+    return net, torch.arange(length + 1)[None] ** 3 // 5 % shape.vocab_size
+
+
+def _check_cuts(net: model.Transformer, batch: model.Batch) -> None:
+    """A pipeline cuts the autograd graph between layers, so a tensor that went around a cut would
+    get a wrong gradient. No layer's result may depend on what went into an earlier one."""
+    inputs, earlier = dict[str, torch.Tensor](), set[torch.Tensor]()
+    for name, layer in net.named_layers.items():
+        outputs, loss = parallel._call(layer, inputs, batch)
+        result, own = sum((y.sum() for y in outputs.values()), loss), {*layer.parameters()}
+        grads = torch.autograd.grad(result, [*own, *earlier - own], None, True, allow_unused=True)
+        if any(grad is not None for grad in grads[len(own) :]):
+            remedy = "put it in the dict batch.carry, or detach it if no gradient should flow there"
+            raise UsageError(f"{name} uses a tensor with the graph of an earlier layer: {remedy}")
+        earlier |= {x for x in (*inputs.values(), *own) if x.requires_grad}
+        inputs = parallel._cut(outputs)
+
+
+@functools.lru_cache(maxsize=4)
+def probe(shape: model.ModelConfig, seq_len: int, dropout: float) -> dict[str, Any]:
+    """A few numbers that only the behaviour of model.py decides: the last logits of a deep
+    miniature and of a long one, and the deep one's loss and gradient. They are the same on any
+    machine, up to float64's rounding, and take no longer for a larger model."""
+    try:
+        net, tokens = miniature(shape, 32, min(seq_len, 32), dropout)
+        long, more = miniature(shape, 2, min(seq_len, 2100))
+        logits = [*net.eval()(tokens[:, 1:])[0, -1, :4], *long.eval()(more[:, 1:])[0, -1, :4]]
+        batch, x, loss = net.train().batch(tokens, tokens[:, 1:] != 1), None, torch.zeros(())
+        batch.noise = tokens[:, 1:] * 44_444_444 if dropout else None
+        batch.per_target = batch.per_position = 1 / batch.tokens.numel()
+        _check_cuts(net, batch)
+        for layer in net.layers:
+            x, own = layer(x, batch)
+            loss = loss + own
+        grads = torch.autograd.grad(loss, [*net.parameters()], materialize_grads=True)
+        numbers = [[*map(float, logits)], [loss.item(), sum(x.norm(1).item() for x in grads)]]
+    except (RuntimeError, IndexError, AssertionError, ZeroDivisionError):
+        # An edit with sizes of its own may not run in miniature. Then only its source can tell.
+        numbers = [[zlib.crc32(ast.dump(ast.parse(SOURCE)).encode()) / 7]] * 2
+    return {"seq_len": seq_len, "dropout": dropout, "logits": numbers[0], "training": numbers[1]}
+
+
+def agree(a: dict[str, Any], b: dict[str, Any], parts: Sequence[str] = PARTS) -> bool:
+    """Of two probes. An edit that only rounds to float32 on the way changes nothing."""
+    return all(np.allclose(a[part], b[part], 2e-5, 2e-5, equal_nan=True) for part in parts)
+
+
+def fits(shape: model.ModelConfig, old: Any, parts: Sequence[str] = PARTS) -> bool:
+    """Whether model.py still gives a checkpoint's probe. Released ones have none."""
+    return not old or agree(old, probe(shape, old["seq_len"], old["dropout"]), parts)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import math
-import mmap
 import os
 import re
 import resource
@@ -17,14 +16,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from checkpoint import Ranks
-from model import Batch
-from support.bitwise import exact_pieces
+from checkpoint import Manifest, Ranks, fsync, listing, read_bytes
+from support import bitwise, devices, edit_checks, run_record
 from support.config import FIELDS, Config
-from support.edit_checks import count_parameters
-from support.run_record import Plan
+from support.run_folder import RunFolder, draft_in
 
 
 class Tally:
@@ -35,11 +31,11 @@ class Tally:
 
     def __init__(self, cfg: Config, device: torch.device, ranks: Ranks) -> None:
         self._device, self._ranks = device, ranks
-        self._pieces = exact_pieces if cfg.bitwise else lambda x: x[None]
+        self._pieces = bitwise.exact_pieces if cfg.bitwise else lambda x: x[None]
         self._dtype = torch.float64 if cfg.bitwise or cfg.dtype == "float64" else torch.float32
         self.shapes: dict[str, torch.Size] = {}  # of each name's (pieces, ...)
 
-    def add_up(self, batches: list[Batch], **more: list[Tensor]) -> dict[str, Tensor]:
+    def add_up(self, batches: list, **more: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         """The totals of what the layers reported and of `more`, on the CPU."""
         parts = {name: some for name, some in more.items() if some}
         for name, part in (x for batch in batches for its in batch.reports.values() for x in its):
@@ -64,7 +60,7 @@ class Tally:
         return totals
 
 
-def for_the_logs(totals: dict[str, Tensor]) -> dict[str, float]:
+def for_the_logs(totals: dict[str, torch.Tensor]) -> dict[str, float]:
     """The scalars, with the loss first, and the busiest expert's load against an even share."""
     metrics = {name: float(totals[name]) for name in ("loss", *totals) if totals[name].ndim == 0}
     loads = [x for name, x in totals.items() if re.fullmatch(r"load\.\d+", name) and x.ndim == 1]
@@ -86,17 +82,17 @@ def find_gpu(name: str, table: dict[str, Any]) -> Any:
     return None if "laptop" in words else next(found, None)
 
 
-def measure(plan: Plan, world: int, seconds: float) -> dict[str, float]:
+def measure(plan: run_record.Plan, world: int, began: float) -> dict[str, float]:
     """Speed and this rank's peak memory, and on a known GPU the share of its peak FLOP/s."""
     (cfg, shape, _), peak = plan, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    metrics = {"tokens_per_s": cfg.global_batch_size * cfg.seq_len / seconds}
+    metrics = {"tokens_per_s": cfg.global_batch_size * cfg.seq_len / (time.perf_counter() - began)}
     metrics["memory_mb"] = peak / (1e6 if sys.platform == "darwin" else 1e3)
     if cfg.device == "cuda":
         metrics["memory_mb"] = torch.cuda.max_memory_allocated() / 1e6
         if (tflops := find_gpu(torch.cuda.get_device_name(), TFLOPS)) and cfg.dtype == "bfloat16":
             # As in PaLM's appendix B. A lookup is not a matmul.
             lookup = 0 if cfg.tie_embeddings else shape.vocab_size * cfg.n_embd
-            flops = 6 * (count_parameters(shape, cfg.seq_len)[2] - lookup)
+            flops = 6 * (edit_checks.count_parameters(shape, cfg.seq_len)[2] - lookup)
             flops += 12 * cfg.n_layer * shape.n_head * shape.head_dim * cfg.seq_len
             metrics["mfu"] = metrics["tokens_per_s"] * flops / (tflops * 1e12 * world)
     return metrics
@@ -121,7 +117,7 @@ class Console:
         step = metrics["step"]
         line = f"step {step:>{len(str(cfg.steps))}}/{cfg.steps}"
         if "skipped" in metrics:
-            self.warn(f"step {step} is skipped: its gradient is {bad_gradient(cfg)}")
+            self.warn(f"step {step} is skipped: its gradient is too large, or not finite")
         if "loss" in metrics:
             speed = metrics["tokens_per_s"]
             left = round((cfg.steps - step) * cfg.global_batch_size * cfg.seq_len / speed)
@@ -137,14 +133,9 @@ class Console:
             self.say(line)
 
 
-def bad_gradient(cfg: Config) -> str:
-    return "not finite" + (", or too large for the exact sums of --bitwise" if cfg.bitwise else "")
-
-
 def describe_layout(cfg: Config, world: int) -> str:
     dp, n_micro = cfg.dp(world), cfg.global_batch_size // cfg.micro_batch_size
-    schedule = f" ({cfg.schedule})" if cfg.pp > 1 else ""
-    text = f"dp {dp} x cp {cfg.cp} x tp {cfg.tp} x pp {cfg.pp}{schedule}"
+    text = f"dp {dp} x cp {cfg.cp} x tp {cfg.tp} x pp {cfg.pp}{f' ({cfg.schedule})' * (cfg.pp > 1)}"
     text += f", ep {cfg.ep} x etp {cfg.etp}" * bool(cfg.n_expert) + ", ZeRO-3" * cfg.shard_weights
     text += f" on {cfg.device}, {cfg.dtype}" + ", bitwise" * cfg.bitwise
     waste = 1 - n_micro / (dp * cfg.micro_batches(world))
@@ -152,88 +143,103 @@ def describe_layout(cfg: Config, world: int) -> str:
     return text + f", of which an uneven split wastes {waste:.0%}" * (waste > 0)
 
 
-def opening_lines(plan: Plan, held: list[int], epochs: list[float]) -> Iterator[str]:
-    """`held` is each rank's parameters, and `epochs` each source's at the end of the run."""
-    (cfg, shape, data), (total, trained, active) = plan, count_parameters(plan[1], plan[0].seq_len)
+def opening_lines(plan: run_record.Plan, trainer: Any, given: dict[str, Any]) -> Iterator[str]:
+    """All ranks go through these together, each with its `train.Trainer`."""
+    cfg, shape, data = plan
+    total, trained, active = edit_checks.count_parameters(shape, cfg.seq_len)
     line = f"model   {total:,} parameters" + f" ({trained:,} trainable)" * (trained < total)
     line += f": {cfg.n_layer} layers of width {cfg.n_embd}, vocabulary {shape.vocab_size:,}"
     yield line + f", {cfg.n_expert} experts ({active:,} active)" * bool(cfg.n_expert)
-    yield f"layout  {describe_layout(cfg, len(held))}; up to {max(held):,} parameters on a rank"
-    for (name, share, train, val, _, notes), passes in zip(data.corpora, epochs, strict=True):
+    shares, state = trainer.data_parallel.shares, trainer.state
+    mine = sum(len(x.weights) if cfg.shard_weights else x.shard.param.numel() for x in shares)
+    held = trainer.ranks.together(lambda: mine, max)
+    yield f"layout  {describe_layout(cfg, trainer.ranks.size)}; up to {held:,} parameters on a rank"
+    end = state.consumed_train_samples + max(0, cfg.steps - state.step) * cfg.global_batch_size
+    for number, (name, share, train, val, notes) in enumerate(data.corpora):
+        passes = float(trainer.loader.order.epochs(number, end))
         source = f"{name} ({float(share):.1%})" if name else cfg.data or "Python's standard library"
         sizes = f"{train.length:,} training and {val.length:,} validation tokens"
+        sizes += f", {train.n_cut + val.n_cut:,} conversations cut" * train.packs_itself
         yield f"data    {source}, {data.tokenizer}: {sizes}; {passes:.2f} epochs"
         yield from (f"        {note}" for note in notes)
-        if name and passes > 4:  # then repeated data is worth much less (Muennighoff et al. 2023)
-            yield f"WARNING: the run passes over {name} {passes:.1f} times: lower its weight"
-    tokens = f"{cfg.global_batch_size} x {cfg.seq_len} tokens"
-    yield f"run     {cfg.steps:,} steps of {tokens} with {cfg.optimizer}, in {cfg.out_dir}"
+    steps = f"{cfg.steps:,} steps of {cfg.global_batch_size} x {cfg.seq_len} tokens"
+    yield f"run     {steps} with {cfg.optimizer} at {cfg.lr:g}, in {cfg.out_dir}"
+    if cfg.device == "cpu" != given.get("device") and torch.cuda.device_count():
+        yield f"WARNING: running on the CPU, because {devices.why_not_the_gpus()}"
+
+
+def what_goes_on(old: Manifest, new: Manifest, given: dict[str, Any]) -> Iterator[str]:
+    """More opening lines, for a launch that goes on from the checkpoint of `old`."""
+    cfg, step = run_record.old_config(new), old["state"]["step"]
+    names = [x for x in run_record.kept_from(old) if x not in (*given, "init_std")]
+    kept = {x: (vars(cfg)[x],) for x in names if vars(cfg)[x] not in (None, FIELDS[x].default)}
+    changes = run_record.differences(old, new)
+    yield from [f"kept    {run_record.in_words(kept, '{}')}"] * bool(kept)
+    yield from (f"changed {run_record.in_words({name: changes[name]})}" for name in changes)
+    if "warmup_steps" in given and "warmup_steps" in changes and cfg.warmup_steps <= step:
+        yield f"WARNING: --warmup-steps counts from step 0, so it has no effect after step {step}"
 
 
 # --- metrics.jsonl and TensorBoard ---------------------------------------------------------------
 
 
 class _Journal:
-    """A file that only grows. What a full disk refuses is kept, and written when there is room."""
+    """A file that only grows. What a disk refuses is kept, and written when it works again."""
 
-    def __init__(self, path: Path, keep: int = 0, then: bytes = b"") -> None:
-        """Keep the file's first `keep` bytes, and put `then` after them."""
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        self.end, self._unwritten = keep, b""
-        self.write(then)
-        os.ftruncate(self._file, self.end)
+    def __init__(self, path: Path, content: bytes = b"") -> None:
+        """It takes the place of any file of that name, so a launch that still has the old one open
+        can no longer write into it."""
+        self.path, self.end, self._unwritten = path, len(content), b""
+        (draft := draft_in(path.parent)).write_bytes(content)
+        self._file = os.open(draft, os.O_WRONLY)
+        os.fsync(self._file)
+        fsync(draft.replace(path).parent)
 
-    def write(self, content: bytes) -> None:
+    def write(self, content: bytes, is_due: bool = False) -> None:
+        """If it `is_due`, the file is synced, and a failure is raised."""
         self._unwritten += content
-        try:
+        with contextlib.suppress(*[OSError] * (not is_due)):
             while self._unwritten:
                 written = os.pwrite(self._file, self._unwritten, self.end)
                 self.end, self._unwritten = self.end + written, self._unwritten[written:]
-            self._error = None
-        except OSError as error:
-            self._error = error
-
-    def sync(self) -> None:
-        if self._error:
-            raise self._error
-        os.fsync(self._file)
+        if is_due:
+            os.fsync(self._file)
 
 
-def take_back(path: Path, resumed: int | None) -> tuple[int, bytes, bytes]:
-    """Without our lines for the steps after `resumed`, metrics.jsonl is so many of its bytes, then
-    other people's lines, and then that step's own line. Only the file's end is read."""
-    stop, kept, opening = path.stat().st_size if path.exists() else 0, b"", b'{"step": '
-    if stop:
-        with open(path, "rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def take_back(out_dir: Path, resumed: int | None) -> tuple[bytes, bytes]:
+    """metrics.jsonl without our lines from the step `resumed` on, and that step's own line. Other
+    people's lines stay. Only the file's end is parsed."""
+    content = read_bytes(out_dir / "metrics.jsonl") if "metrics.jsonl" in listing(out_dir) else b""
+    stop, kept, opening = len(content), b"", b'{"step": '
     while stop:
         start, step = content.rfind(b"\n", 0, stop - 1) + 1, None
         line, stop = content[start:stop].removesuffix(b"\n") + b"\n", start
         with contextlib.suppress(ValueError, KeyError, TypeError):
             step = int(json.loads(line)["step"])
         if step is not None and step == resumed:
-            return start, kept, line
+            return content[:start] + kept, line
         is_torn = step is None and opening.startswith(line[: len(opening)].rstrip(b"\0\r\n"))
         if not is_torn and (step is None or (resumed is not None and step < resumed)):
             kept = line + kept
-    return 0, kept, b""
+    return kept, b""
 
 
 class History:
     """metrics.jsonl and TensorBoard, written by rank 0. A launch that resumes after step N first
     takes back whatever came after N, so that every step appears exactly once."""
 
-    def __init__(self, out_dir: Path, resumed: int | None, cfg: Config) -> None:
+    def __init__(self, run: RunFolder, resumed: int | None, cfg: Config) -> None:
         from tensorboard.compat.proto import event_pb2  # only this rank pays for the import
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        keep, others, self._resumed_line = take_back(out_dir / "metrics.jsonl", resumed)
-        self._lines = _Journal(out_dir / "metrics.jsonl", keep, others + self._resumed_line)
+        self._folder, out_dir = run, run.path
+        earlier, self._resumed_line = take_back(out_dir, resumed)
+        self._lines = _Journal(out_dir / "metrics.jsonl", earlier + self._resumed_line)
         # TensorBoard reads files in the order of their names, which usually hold a clock's time.
         # Counting launches keeps them in order on any machine.
         (folder := out_dir / "tensorboard").mkdir(exist_ok=True)
-        earlier = folder.glob("events.out.tfevents." + "[0-9]" * 6)
-        number = 1 + max((int(path.suffix[1:]) for path in earlier), default=0)
+        names = [x for x in listing(folder) if re.fullmatch(r"events\.out\.tfevents\.\d{6}", x)]
+        number = 1 + max((int(name[-6:]) for name in names), default=0)
         self._events = _Journal(folder / f"events.out.tfevents.{number:06d}")
         self._event_type, self._records = event_pb2.Event, RecordWriter(self._events)
         first = 0 if resumed is None else resumed + 1
@@ -259,5 +265,8 @@ class History:
         self._lines.write(json.dumps(line).encode() + b"\n")
 
     def sync(self) -> None:
-        self._lines.sync()
-        self._events.sync()
+        """Before a save, so that a checkpoint is never ahead of the logs. If they cannot be
+        written, the save matters more."""
+        for journal in self._lines, self._events:
+            with self._folder.housekeeping(journal.path):
+                journal.write(b"", is_due=True)

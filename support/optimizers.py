@@ -1,11 +1,9 @@
 """The learning rate, AdamW and Muon."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.adamw import adamw
 
 import parallel
@@ -15,32 +13,27 @@ from support.config import Config
 
 # To replace AdamW, name any element-wise optimizer of torch.optim here, such as torch.optim.NAdam.
 # It is given `lr` and `weight_decay`; use functools.partial for its other arguments.
-TORCH_OPTIMIZER: Callable[..., Any] | None = None
+TORCH_OPTIMIZER: Any = None
 
 _SCALAR = "scalar:"  # in a checkpoint, marks state that is one number for a whole parameter
-
-
-def torch_optimizer_name() -> str | None:
-    return getattr(getattr(TORCH_OPTIMIZER, "func", TORCH_OPTIMIZER), "__name__", None)
 
 
 def learning_rate(cfg: Config, step: int) -> float:
     if step <= cfg.warmup_steps:
         return cfg.lr * step / cfg.warmup_steps
-    length = max(1, cfg.steps - cfg.warmup_steps)
-    done = (step - cfg.warmup_steps) / length
+    done = (step - cfg.warmup_steps) / (length := max(1, cfg.steps - cfg.warmup_steps))
     decay = cfg.decay_steps / length if cfg.decay_steps else 0.4
     cosine, wsd = (1 + math.cos(math.pi * done)) / 2, min(1.0, (1 - done) / decay)
     height = {"cosine": cosine, "wsd": wsd, "constant": 1.0}[cfg.lr_schedule]
     return cfg.lr * height + cfg.min_lr * (1 - height)
 
 
-def _orthogonalise(x: Tensor) -> Tensor:
-    """Push the singular values of each (rows <= columns) matrix towards 1, by Newton-Schulz."""
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+def _orthogonalise(x: torch.Tensor) -> torch.Tensor:
+    """Push the singular values of a (rows <= columns) matrix towards 1, by Newton-Schulz."""
+    x = x / x.norm().clamp(min=1e-7)
     for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, gram.baddbmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        gram = x @ x.T
+        x = torch.addmm(x, gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x
 
 
@@ -55,7 +48,7 @@ class Optimizer:
         self.cfg, self.buckets = cfg, data_parallel.buckets
         self.updates = 0  # the steps that were not skipped
         self.shares = [share for share in data_parallel.shares if len(share.weights)]
-        self.state: dict[parallel.Shard, dict[str, Tensor]] = {}
+        self.state: dict[parallel.Shard, dict[str, torch.Tensor]] = {}
         for shard, _, weights, _ in self.shares:
             names = [] if TORCH_OPTIMIZER else ["exp_avg", "exp_avg_sq"]  # torch's makes its own
             names = ["momentum"] if self._by_muon(shard) else names
@@ -67,26 +60,28 @@ class Optimizer:
 
     def step(self, lr: float) -> None:
         # Threads cut a share at places that depend on its length, and round differently there.
-        threads = torch.get_num_threads()
+        threads, alike = torch.get_num_threads(), dict[tuple, list[parallel.Share]]()
         torch.set_num_threads(1 if self.cfg.bitwise else threads)
-        self._update(lr)
-        torch.set_num_threads(threads)
-
-    def _update(self, lr: float) -> None:
-        trainable = [share for share in self.shares if share.shard.param.requires_grad]
-        if thawed := [share.shard.name for share in trainable if not len(share.grad)]:
-            remedy = "unfreeze it in model.py and resume, or freeze it only once there is a trainer"
-            raise RunError(f"{thawed[0]} was frozen at the start, and has no gradient: {remedy}")
-        shares = [share for share in trainable if not self._by_muon(share.shard)]
-        for is_matrix, decay in (True, self.cfg.weight_decay), (False, 0.0):
-            if alike := [share for share in shares if (len(share.shard.shape) > 1) == is_matrix]:
-                self._element_wise(alike, lr, decay)
+        for share in self.shares:
+            shard, state = share.shard, self.state[share.shard]
+            if shard.param.requires_grad and shard.bucket.frozen:
+                remedy = "unfreeze it in model.py and resume, or freeze it after the start"
+                raise RunError(f"{shard.name} began frozen, so it has no gradient: {remedy}")
+            if shard.param.requires_grad and not self._by_muon(shard):
+                decay = self.cfg.weight_decay if len(shard.shape) > 1 else 0.0
+                alike.setdefault((decay, int(state.get("missed", 0))), []).append(share)
+            elif "exp_avg_sq" in state and not TORCH_OPTIMIZER:  # its steps count, as in torch
+                state["missed"] = state.get("missed", torch.tensor(0)) + 1
+        for (decay, missed), shares in alike.items():
+            self._element_wise(shares, lr, decay, self.updates - missed)
         for bucket in self.buckets:
             if not bucket.frozen and any(self._by_muon(share.shard) for share in bucket.shares):
                 self._muon(bucket, lr)
         self.updates += 1
+        torch.set_num_threads(threads)
 
-    def _element_wise(self, shares: list[parallel.Share], lr: float, decay: float) -> None:
+    def _element_wise(self, shares: list[parallel.Share], lr: float, decay: float, n: int) -> None:
+        """Of shares that have had n updates so far."""
         weights, grads = [share.weights for share in shares], [share.grad for share in shares]
         states = [self.state[share.shard] for share in shares]
         if TORCH_OPTIMIZER:  # a new object in each step, since all of its state is ours
@@ -94,10 +89,9 @@ class Optimizer:
             theirs = TORCH_OPTIMIZER(params, lr=lr, weight_decay=decay)
             for param, grad, state in zip(params, grads, states, strict=True):
                 param.grad, theirs.state[param] = grad, state
-            theirs.step()
-            return
+            return theirs.step()
         moments = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
-        counts = list(weights[0].new_full([len(shares)], self.updates).float())
+        counts = list(weights[0].new_full([len(shares)], n).float())
         how: Any = dict(lr=lr, beta1=self.cfg.beta1, beta2=self.cfg.beta2, weight_decay=decay)
         how |= dict(eps=1e-8, fused=True, amsgrad=False, maximize=False)
         # The function, because building torch.optim.AdamW imports for over a second.
@@ -106,25 +100,19 @@ class Optimizer:
     def _muon(self, bucket: parallel.Bucket, lr: float) -> None:
         """Muon (Jordan et al. 2024) orthogonalises each matrix's momentum. Doing that to a piece
         of a matrix would be another optimizer in every layout, so the pieces are put together."""
-        mine = [s for s in bucket.shares if self._by_muon(s.shard) and len(s.weights)]
-        mine = [share for share in mine if share.shard.param.requires_grad]
+        mine = [x for x in bucket.shares if self._by_muon(x.shard) and x.shard.param.requires_grad]
+        mine = [share for share in mine if len(share.weights)]
         for share in mine:
             momentum = self.state[share.shard]["momentum"].lerp_(share.grad, 1 - self.cfg.beta1)
             share.grad.lerp_(momentum, self.cfg.beta1)  # Nesterov's direction, in its place
         pieces = bucket.views(parallel.all_gather(bucket.my_grads, bucket.sharers, dim=0))
-        batches: dict[Any, list[parallel.Share]] = {}
-        for share in mine:  # under --bitwise, no result may depend on which others a rank has
-            key = share.shard if self.cfg.bitwise else share.shard.shape
-            batches.setdefault(key, []).append(share)
-        for alike in batches.values():
-            rows, columns = alike[0].shard.shape
-            whole = [parallel.all_gather(pieces[s.shard], s.shard.split, dim=0) for s in alike]
-            x = torch.stack(whole).to(getattr(torch, self.cfg.dtype))
-            x = _orthogonalise(x) if rows <= columns else _orthogonalise(x.mT).mT
-            scale = 0.2 * math.sqrt(max(rows, columns))  # as large as AdamW's updates (Liu 2025)
-            for share, update in zip(alike, x.flatten(1), strict=True):
-                share.weights.mul_(1 - lr * self.cfg.weight_decay)
-                share.weights.add_(update[share.start :][: len(share.weights)], alpha=-lr * scale)
+        for shard, start, weights, _ in mine:
+            x = parallel.all_gather(pieces[shard], shard.split, dim=0)
+            x = x.to(getattr(torch, self.cfg.dtype))
+            x = _orthogonalise(x) if len(x) <= len(x.T) else _orthogonalise(x.T).T
+            scale = 0.2 * math.sqrt(max(shard.shape))  # as large as AdamW's updates (Liu 2025)
+            weights.mul_(1 - lr * self.cfg.weight_decay)
+            weights.add_(x.flatten()[start:][: len(weights)], alpha=-lr * scale)
 
     # --- Saving and loading ----------------------------------------------------------------------
 
@@ -132,7 +120,7 @@ class Optimizer:
         """The state of one share. With `once`, only a parameter's first share gives its scalars."""
         shard, boxes = share.shard, []
         for kind, x in self.state[shard].items():
-            if not isinstance(x, Tensor) or x.shape not in ((), share.weights.shape):
+            if not isinstance(x, torch.Tensor) or x.shape not in ((), share.weights.shape):
                 remedy = "make it a tensor with the shape of share.weights, or a scalar tensor"
                 raise RunError(f"the optimizer's {kind} of {shard.name} cannot be saved: {remedy}")
             if x.ndim:
@@ -144,19 +132,18 @@ class Optimizer:
     def make_room_for(self, manifest: dict[str, Any]) -> list[str]:
         """Before a resume, take the step count, and create the state that an edit makes only in its
         first step. Returns the names of state that starts afresh, as its weight was frozen."""
-        self.updates = manifest["updates"]
-        stored: dict[str, list[str]] = {}
+        self.updates, stored, fresh = manifest["updates"], dict[str, list[str]](), []
         for kind, name in (name.split(".", 1) for name in manifest["tensors"]):
             if kind not in ("model", "buffer"):
                 stored.setdefault(name, []).append(kind)
-        fresh = []
-        for shard, _, weights, grad in self.shares:
-            state = self.state[shard]
+        for share in self.shares:
+            (shard, _, weights, _), state = share, self.state[share.shard]
             if shard.name not in stored and manifest["format"] >= 3:
-                fresh += [f"{kind}.{shard.name}" for kind in state]
-            for kind in stored.get(shard.name, []) if len(grad) else []:
+                state |= {"missed": torch.tensor(self.updates)} if "exp_avg" in state else {}
+                fresh += [box.name for box in self.boxes(share, once=False)]
+            for kind in stored.get(shard.name, []):  # a weight that is frozen now keeps its state
+                dtype = dtype_of(f"{kind}.{shard.name}", manifest)
                 if kind.startswith(_SCALAR):  # on the CPU, where torch.optim keeps its own
-                    dtype = dtype_of(f"{kind}.{shard.name}", manifest)
                     state[kind.removeprefix(_SCALAR)] = torch.zeros((), dtype=dtype)
                 elif kind not in state:
                     state[kind] = torch.zeros_like(weights)

@@ -1,20 +1,22 @@
-"""The run's folder: its lock, its status.json, and which checkpoints stay."""
+"""The run's folder: its lock, its status.json, and which checkpoints stay.
+
+An error from the disk is never taken to mean that something is not there.
+"""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
 import shutil
-import socket
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import checkpoint
-from support import UsageError
-
-MILESTONE = "keep.milestone"
+from support import UsageError, on_every_rank
 
 
 def may_restart() -> bool:
@@ -22,41 +24,83 @@ def may_restart() -> bool:
     return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
 
 
-def this_launcher() -> str:
-    """A name that lasts through restarts. Each torchrun makes one folder, with a random name, for
-    its workers' error files: FOLDER/attempt_N/LOCAL_RANK/error.json."""
-    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", str(os.getpid()))
-    return f"{socket.gethostname()}:{error_file.rsplit('/attempt_')[0]}"
+def draft_in(folder: Path) -> Path:
+    """A new name, of the kind that the next launch removes."""
+    return folder / f".tmp_{os.urandom(6).hex()}"
+
+
+def _try_lock(file: Any) -> bool:
+    """False if the file system has no locks, and BlockingIOError if another holds this one."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise
+        return False
+    return True
+
+
+def _discard(path: Path) -> None:
+    """First by a rename, so that nothing is half deleted under a name that means something."""
+    doomed = path.rename(draft_in(path.parent))
+    checkpoint.fsync(doomed.parent)
+    shutil.rmtree(doomed, True) if doomed.is_dir() and not doomed.is_symlink() else doomed.unlink()
 
 
 class RunFolder:
     """Every rank has one. It notices if someone moves, deletes or takes over the folder."""
 
     def __init__(self) -> None:
-        self.path, self.launch = Path(), ""
-        self.is_open = False  # until every check has passed, nothing in it changes
-        self.source: dict[str, str] = {}  # the checkpoint of --init-from or --branch-from
-        self._lock: IO[bytes] | None = None  # on rank 0
+        self.path, self.launch, self.launchers = Path(), "", list[str]()
+        self.is_open = False  # until every check has passed, the run in it does not change
+        self.warn: Any = print
+        self._lock: Any = None  # on rank 0: the open file, and which file that is
 
-    def read(self, name: str = "status.json") -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads((self.path / name).read_bytes())
+    def has_run(self) -> bool:
+        return bool({"status.json", "checkpoints"} & {*checkpoint.listing(self.path)})
+
+    def read(self, name: str = "status.json", unsure: type = FileNotFoundError) -> dict[str, Any]:
+        """Empty if the file is not there, or gives an error of the kind `unsure`."""
+        with contextlib.suppress(unsure, ValueError):
+            return json.loads(checkpoint.read_bytes(self.path / name))
         return {}
 
-    def enter(self, ranks: checkpoint.Ranks, warn: Callable[[str], None]) -> None:
-        """Lock `self.path`, on all ranks together."""
-        self.name, self.warn, self.launchers = self.path, warn, ranks.together(this_launcher)
+    def enter(self, ranks: checkpoint.Ranks, timeout: float) -> dict[str, Any]:
+        """Lock `self.path`, on all ranks together, and make sure that all of them see the same.
+        Returns the flags of a run that never saved, unless they made it fail."""
+        # Each torchrun has a folder with a random name, for FOLDER/attempt_N/RANK/error.json.
+        launcher = os.getenv("TORCHELASTIC_ERROR_FILE", str(os.getpid())).rsplit("/attempt_")[0]
+        self.name, self.launchers = self.path, ranks.together(lambda: f"{os.uname()[1]}:{launcher}")
+        proof = self.path / f".tmp_{self.launch}"  # no node can have cached that it is missing
+        on_every_rank(ranks, lambda: None if ranks.rank else self._take_over(proof))
+
+        def look(step: int = -1) -> int:
+            """For the newest step. A node that has cached an older listing has to wait."""
+            with contextlib.suppress(FileExistsError):  # NFS then forgets that it was missing
+                self.path.mkdir(parents=True)
+            if not proof.exists():
+                raise UsageError(f"{self.name} is not rank 0's: put --out-dir on a shared disk")
+            for _ in range(1 + int(min(90, timeout / 2))):
+                if (seen := int(x.name[5:]) if (x := checkpoint.latest(self.path)) else -1) >= step:
+                    return seen
+                time.sleep(1)
+            raise UsageError(f"step {step} of {self.name} is not to be seen: check the shared disk")
+
+        seen = on_every_rank(ranks, look)
+        newest = ranks.together(lambda: seen, max)
+        on_every_rank(ranks, lambda: look(newest))
+        if sys.platform == "linux":  # if the folder is renamed, this path follows it
+            self.path = Path(f"/proc/self/fd/{os.open(self.name, os.O_RDONLY)}")
+        _, status = ranks.on_rank_0(proof.unlink), ranks.on_rank_0(self.read)
+        is_to_blame = status.get("error", "").startswith(("RunError", "UsageError", "_RankError"))
+        return {} if is_to_blame else status.get("flags", {})
+
+    def _take_over(self, proof: Path) -> None:
         whole = self.path.resolve()
-        for folder in [] if (whole / "checkpoints").exists() else [whole, *whole.parents]:
+        for folder in [] if self.has_run() else [whole, *whole.parents]:
             if (folder / "manifest.json").exists() and (folder / "rank_00000.bin").exists():
                 remedy = f"use --branch-from {folder} with a new --out-dir"  # or it would be pruned
                 raise UsageError(f"--out-dir {self.name} is in a checkpoint: {remedy}")
-        ranks.on_rank_0(self._take_lock)
-        # If the folder is renamed, its old name may go to another job. This path follows it.
-        descriptor = ranks.together(lambda: os.open(self.name, os.O_RDONLY))[ranks.rank]
-        self.path = Path(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else self.name
-
-    def _take_lock(self) -> None:
         # A frozen node keeps its lock. So .lock says which launch holds it, and which launchers
         # took part. If one of those is in a new launch, the old one is over, and loses the lock.
         if may_restart() and {*self.launchers} & {*self.read(".lock").get("launchers", [])}:
@@ -64,87 +108,96 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         lock = (self.path / ".lock").open("ab", buffering=0)
         try:
-            if not checkpoint.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if not _try_lock(lock):
                 self.warn(f"the file system of {self.name} has no locks: run only one job in it")
         except BlockingIOError:
-            problem = f"another job is running in {self.name}: stop it, or use a new --out-dir"
-            raise checkpoint.CheckpointError(problem) from None
-        self._lock = lock
+            raise UsageError(f"another job runs in {self.name}: use a new --out-dir") from None
+        self._lock = lock, os.fstat(lock.fileno())
         if may_restart():
             holder = {"launch": self.launch, "launchers": [*{*self.launchers}]}
-            lock.truncate(0), lock.write(json.dumps(holder).encode())
+            (self.path / ".lock").write_text(json.dumps(holder))
+        # A rename of the old launch may still be on its way. Without its draft it has no effect.
+        for folder in self.path, self.path / "checkpoints":
+            for name in (name for name in checkpoint.listing(folder) if name.startswith(".tmp_")):
+                _discard(folder / name)
+        proof.touch()
+
+    def open(self, is_resumed: bool, damaged: list[Path]) -> None:
+        """The last checks, on rank 0. A run that starts from nothing wipes the logs."""
+        if self._lock and not is_resumed:
+            status, there = self.read(), checkpoint.listing(self.path)
+            has_saved = status.get("saved") or status.get("state") in ("finished", "stopped")
+            if has_saved or ("checkpoints" in there and not (self.path / "checkpoints").is_dir()):
+                problem = f"the checkpoints of the run in {self.name} are gone"
+                raise UsageError(f"{problem}: put them back, or use a new --out-dir")
+            # A launch writes status.json before its first line.
+            if "metrics.jsonl" in there and "launch" not in status:
+                raise UsageError(f"{self.name} has another's metrics.jsonl: use a new --out-dir")
+        for path in damaged if self._lock else []:
+            with contextlib.suppress(checkpoint.Damaged):
+                checkpoint.verify(path)
+                raise UsageError(f"{path} is whole, but not on every node: check the shared disk")
+            with self.housekeeping(path):
+                path.rename(path.with_name(f"damaged_{path.name}_{self.launch}"))
+        self.is_open = True
 
     def is_locked(self) -> bool:
         """On rank 0: False once the folder, or its .lock, has been deleted or replaced."""
-        with contextlib.suppress(OSError):
-            held = self._lock and os.fstat(self._lock.fileno())
-            return bool(held and os.path.samestat(held, os.stat(self.path / ".lock")))
-        return False
+        try:
+            return os.path.samestat(self._lock[1], os.stat(self.path / ".lock"))
+        except OSError as error:
+            return error.errno != errno.ENOENT
+
+    def check_lock(self) -> None:
+        if not self.is_locked():
+            raise checkpoint.CheckpointError(f"{self.name} or its .lock is gone: run again")
 
     def is_superseded(self) -> bool:
         """True on a node that wakes up after the job has gone on without it."""
-        return may_restart() and self.read(".lock").get("launch", self.launch) != self.launch
-
-    def launch_has_failed(self) -> bool:
-        status = self.read() if self.is_open else {}
-        return (status.get("state"), status.get("launch")) == ("failed", self.launch)
+        holder = self.read(".lock", OSError) if may_restart() else {}
+        return holder.get("launch", self.launch) != self.launch
 
     def report(self, state: str, step: int, **more: Any) -> None:
         """status.json is the one place that tells a stop from a failure. The first failure stands,
-        since it caused the others."""
-        if self.is_open and not self.launch_has_failed() and not self.is_superseded():
-            more |= {"source": self.source} if self.source else {}
-            self._write_status({"state": state, "step": step, "launch": self.launch} | more)
+        since it caused the others. Three keys last from one report to the next."""
+        old = self.read(unsure=OSError)
+        if self.is_open and (old.get("state"), old.get("launch")) != ("failed", self.launch):
+            status = {"state": state, "step": step, "launch": self.launch}
+            self._write(status | {key: old.get(key) for key in ("saved", "flags", "source")} | more)
 
-    def note_refusal(self, cause: str) -> None:
-        """Add "refused" to the status of the run that is there, unless another job is running."""
-        if "launch" in (status := self.read()):
-            with contextlib.suppress(OSError):
-                lock = self._lock or (self.path / ".lock").open("ab")
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._write_status(status | {"refused": cause})
+    def report_failure(self, step: int, cause: str) -> None:
+        """A launch that was refused only adds that to the status of the run that is there."""
+        self.report("failed", step, rank=int(os.getenv("RANK", 0)), error=cause)
+        if self._lock and not self.is_open and "launch" in (status := self.read(unsure=OSError)):
+            self._write(status | {"refused": cause})
 
-    def _write_status(self, status: dict[str, Any]) -> None:
-        text, draft = json.dumps(status) + "\n", self.path / f".status_{os.environ.get('RANK', 0)}"
-        try:
-            draft.write_text(text)
-            draft.replace(self.path / "status.json")
+    def _write(self, status: dict[str, Any]) -> None:
+        text = json.dumps({key: x for key, x in status.items() if x is not None}) + "\n"
+        try:  # the draft comes first: a launch that takes over after the check removes it
+            (draft := draft_in(self.path)).write_text(text)
+            draft.unlink() if self.is_superseded() else draft.replace(self.path / "status.json")
         except OSError:  # a full disk has no room for a draft, but the old file has its block
-            with contextlib.suppress(OSError), open(self.path / "status.json", "r+") as file:
-                file.truncate(file.write(text))
+            if not self.is_superseded():
+                with self.housekeeping(draft), open(self.path / "status.json", "r+") as file:
+                    file.truncate(file.write(text))
 
     @contextlib.contextmanager
-    def _housekeeping(self, path: Path) -> Any:
-        """It never fails a run: the new checkpoint is good all the same."""
+    def housekeeping(self, path: Path) -> Iterator[None]:
+        """For work that never fails a run."""
         try:
-            with contextlib.suppress(BlockingIOError):  # someone is reading it
-                yield
+            yield
         except OSError as error:
-            self.warn(f"the old checkpoint {path.name} cannot be changed: {error.strerror}")
+            self.warn(f"cannot write {os.path.realpath(path)}: {error.strerror}")
 
-    def tidy(self, damaged: list[Path], is_new: bool) -> None:
-        """Set aside the damaged checkpoints that a resume passed, and delete unfinished ones."""
-        folder, metrics = self.path / "checkpoints", self.path / "metrics.jsonl"
-        # A launch writes status.json before its first line.
-        if is_new and metrics.exists() and metrics.stat().st_size and "launch" not in self.read():
-            problem = f"{self.name} has another program's metrics.jsonl: use a new --out-dir"
-            raise checkpoint.CheckpointError(problem)
-        for path in damaged:
-            with self._housekeeping(path):
-                os.rename(folder / path.name, folder / f"damaged_{path.name}_{self.launch}")
-        for path in folder.glob(".tmp_*"):
-            shutil.rmtree(path, ignore_errors=True)
-
-    def prune(self, keep_last: int, keep_every: int) -> None:
-        """Delete all but the newest, except those that have a `keep` file in them or a reader."""
-        for path in checkpoint.newest_first(self.path)[keep_last:] if keep_last else []:
-            doomed = path.with_name(f".tmp_old_{path.name}")
-            with self._housekeeping(path):
-                if keep_every and int(path.name.removeprefix("step_")) % keep_every == 0:
-                    (path / MILESTONE).touch()  # it may be from before that flag was given
-                if not any(name.startswith("keep") for name in os.listdir(path)):
-                    with open(path / "manifest.json", "ab") as file:
-                        checkpoint.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        os.rename(path, doomed)  # first, so a half-deleted one has no valid name
-                    checkpoint.fsync(doomed.parent)
-                    doomed.unlink() if doomed.is_symlink() else shutil.rmtree(doomed)
+    def prune(self, cfg: Any, step: int) -> None:
+        """After a commit: delete the older ones, except those with a `keep` file or a reader."""
+        self.report("running", step, flags=None, saved=True)
+        with self.housekeeping(self.path / "checkpoints"):
+            for path in checkpoint.newest_first(self.path)[cfg.keep_last or sys.maxsize :]:
+                with self.housekeeping(path), contextlib.suppress(BlockingIOError):  # a reader's
+                    if cfg.keep_every and int(path.name[5:]) % cfg.keep_every == 0:
+                        (path / "keep.milestone").touch()  # it may be older than that flag
+                    if not any(name.startswith("keep") for name in os.listdir(path)):
+                        with open(path / "manifest.json", "ab") as file:
+                            _try_lock(file)
+                            _discard(path)

@@ -2,26 +2,25 @@
 
 import contextlib
 import dataclasses
-import math
 import os
-from collections.abc import Container, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import checkpoint
-import parallel
-from checkpoint import CheckpointError, Manifest, Ranks
+from checkpoint import Manifest, Ranks
 from model import ModelConfig
-from support import UsageError, bitwise, config, devices, edit_checks
+from support import UsageError, bitwise, config, devices, edit_checks, on_every_rank, optimizers
 from support.config import FIELDS, SHAPE, Config, dashed
 from support.data import Data, Order, open_data
-from support.optimizers import torch_optimizer_name
 from support.token_files import Tokenizer, listed
+
+_NEW_RUN = "use a new --out-dir, with --branch-from or --init-from to start from this run"
+_IDLE = "log_every", "save_every", "save_minutes", "keep_last", "keep_every"  # in a finished run
 
 
 class Plan(NamedTuple):
-    """Everything that is decided, and checked, before any rank talks to another."""
+    """Everything that is decided, and checked, before a model is built."""
 
     cfg: Config
     shape: ModelConfig
@@ -29,9 +28,9 @@ class Plan(NamedTuple):
 
 
 def _newest(folder: str | None) -> Manifest:
-    """The manifest of a run's newest checkpoint; empty if there is none."""
-    if folder:
-        with contextlib.suppress(CheckpointError), checkpoint.reading(folder) as path:
+    """The manifest of a checkpoint, or of a run's newest; empty if there is none."""
+    if folder and (Path(folder, "manifest.json").exists() or checkpoint.latest(folder)):
+        with checkpoint.reading(folder) as path:
             return checkpoint.read_manifest(path)
     return {}
 
@@ -39,7 +38,7 @@ def _newest(folder: str | None) -> Manifest:
 def read_shape(manifest: Manifest) -> ModelConfig:
     """A field that the checkpoint lacks has its default. JSON has made lists of any tuples."""
     if unknown := manifest["model"].keys() - {f.name for f in dataclasses.fields(ModelConfig)}:
-        raise CheckpointError(f"ModelConfig lacks {min(unknown)}: use the checkpoint's model.py")
+        raise UsageError(f"ModelConfig lacks {min(unknown)}: use the checkpoint's model.py")
     fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in manifest["model"].items()}
     return ModelConfig(**fields)
 
@@ -60,7 +59,10 @@ def inherit(cfg: Config, given: dict[str, Any], own: bool = False) -> tuple[Mode
         setattr(cfg, name, theirs := getattr(shape, name))
         if given.get(name, theirs) != theirs:
             problem = f"{dashed(flag)} has {dashed(name)} {theirs}, not {given[name]}"
-            raise UsageError(f"{problem}: leave out {dashed(name)}")
+            raise UsageError(f"{problem}: {f'{_NEW_RUN}, or ' * own}leave out {dashed(name)}")
+    imported = origin_of(manifest).get("imported", {}).get("config", {})
+    if "router_aux_loss_coef" in imported and "moe_aux_coef" not in given:
+        cfg.moe_aux_coef = imported["router_aux_loss_coef"] * shape.moe_top_k  # theirs is k x ours
     return shape, tokenizer
 
 
@@ -76,126 +78,165 @@ def settle(cfg: Config, shape: ModelConfig | None, world: int) -> tuple[Config, 
     return cfg, shape
 
 
+def kept_from(manifest: Manifest, keep_bits: bool = True) -> dict[str, Any]:
+    """The settings that a launch takes from the checkpoint that it goes on from."""
+    old = old_config(manifest)
+    derived = manifest.get("derived", ["min_lr"] * (old.min_lr == old.lr / 10))
+    lost = *config.OF_A_LAUNCH, *SHAPE, *derived  # `inherit` takes the shape
+    kept = {name: x for name, x in vars(old).items() if name not in lost and x is not None}
+    return kept | {name: vars(old)[name] for name in bitwise.FLAGS if old.bitwise and keep_bits}
+
+
 def resolve(given: dict[str, Any], world: int, resuming: bool = False) -> Plan:
     """From the user's settings to a run that can start on `world` ranks, or a UsageError. Only when
     `resuming` does a run that is in --out-dir have a say."""
     own = _newest(given.get("out_dir", Config.out_dir)) if resuming else {}
-    continued = own or _newest(given.get("branch_from"))
-    if "bitwise" in continued and given.get("bitwise", True):  # what is left open stays as it was
-        kept = {name: continued["bitwise"][name] for name in bitwise.FLAGS}
-        given = {"bitwise": True} | kept | given
-    if "updates" in own:  # or a launch that forgets it would delete what the last one kept
-        given = {name: vars(old_config(own))[name] for name in ("keep_last", "keep_every")} | given
+    if (old := own or _newest(given.get("branch_from"))) and "updates" not in old:
+        raise UsageError("that folder has an imported model: use it as --init-from, in a new run")
+    if old:  # --dtype auto leaves the choice to us, and we have made it
+        asked = {name: x for name, x in given.items() if (name, x) != ("dtype", "auto")}
+        given = config.override(kept_from(old, asked.get("bitwise", True)), asked)
     cfg, shape, tokenizer = devices.fit_hardware(Config(**given)), None, None
-    has_own_shape = bool(own and (origin_of(own) or cfg.init_from or cfg.branch_from))
-    if has_own_shape or cfg.init_from or cfg.branch_from:
-        shape, tokenizer = inherit(cfg, given, has_own_shape)
+    if old or cfg.init_from or cfg.branch_from:
+        shape, tokenizer = inherit(cfg, given, bool(own))
+    if cfg.init_from and not (old or cfg.data or cfg.mix):
+        flags = _newest(cfg.init_from)["config"]
+        if flags.get("data", "imported") or flags.get("mix"):  # or it knows only Python's source
+            raise UsageError("--init-from needs the data to fine-tune on: give --data")
     settle(dataclasses.replace(cfg, steps=0), shape, world)  # before any reading
-    data = open_data(cfg, tokenizer)
+    data, state = open_data(cfg, tokenizer, old), checkpoint.TrainState(**old.get("state", {}))
     if cfg.epochs is not None:  # the step at which the data has been passed over so many times
-        state = continued["state"] if "updates" in continued else vars(checkpoint.TrainState())
-        order = Order(data.corpora, cfg.seq_len, continued if "updates" in continued else None)
-        left = Fraction(str(cfg.epochs)) - order.epochs(0, state["consumed_train_samples"])
-        windows = left * data.corpora[0].train.n_windows(cfg.seq_len)
-        cfg.steps = state["step"] + max(0, math.ceil(windows / cfg.global_batch_size))
+        done = Order(data.corpora, cfg.seq_len, old).epochs(0, state.consumed_train_samples)
+        windows = (Fraction(str(cfg.epochs)) - done) * len(data.corpora[0].train.windows)
+        cfg.steps = max(0, state.step - -windows // cfg.global_batch_size)  # rounded up
+    if state.consumed_train_samples + (cfg.steps - state.step) * cfg.global_batch_size >= 2**63:
+        raise UsageError("the run would count past 2^63 samples: lower --steps")
     cfg, shape = settle(cfg, shape, world)
-    cfg.threads = continued.get("bitwise", {}).get("threads")
-    devices.check_machine(cfg, shape, world)
-    edit_checks.check_experts(cfg, shape)
+    cfg.derived = [name for name in ("min_lr", "warmup_steps") if name not in given]
+    cfg.threads = bitwise.choose_threads(old.get("bitwise", {}).get("threads"))
+    devices.check_memory(cfg, shape, world)
     return Plan(cfg, shape, data)
 
 
-def describe(trainer: Any, data: Data, origin: dict[str, Any]) -> Manifest:
-    """The manifest's account of which run a `train.Trainer` is in."""
-    about = {"model": vars(trainer.model.cfg), "config": dataclasses.asdict(trainer.cfg)}
-    about |= {"data": data.fingerprint, "tokenizer": data.tokenizer.about, "origin": origin}
-    about |= {"updates": trainer.optimizer.updates, "skips_in_a_row": trainer.skips}
-    optional = {"torch_optimizer": torch_optimizer_name(), "stage": trainer.loader.order.stage}
-    optional["bitwise"] = trainer.cfg.bitwise and bitwise.conditions(trainer.cfg)
-    return about | {key: value for key, value in optional.items() if value}
+def describe(plan: Plan) -> Manifest:
+    """Which run this is: its settings, its data and what its model computes. Every rank, every
+    later launch and every tool is held to this record."""
+    cfg, shape, data = plan
+    about: Any = {"model": vars(shape), "config": dataclasses.asdict(cfg), "derived": cfg.derived}
+    about["data"] = {key: x for each in data.corpora for key, x in each.fingerprints.items()}
+    about |= {"probe": edit_checks.probe(shape, cfg.seq_len, cfg.dropout)}
+    if theirs := optimizers.TORCH_OPTIMIZER:
+        about["torch_optimizer"] = getattr(theirs, "func", theirs).__name__
+    about |= {"bitwise": bitwise.conditions(cfg)} if cfg.bitwise else {}
+    return about | {"tokenizer": data.tokenizer.about}
 
 
-@contextlib.contextmanager
-def source(named: str, ranks: Ranks) -> Iterator[tuple[Path, Manifest]]:
-    """Another run's checkpoint: the same on all ranks, checked, and safe from its pruning."""
-    with contextlib.ExitStack() as held:
-        path = ranks.on_rank_0(lambda: held.enter_context(checkpoint.reading(named)))
-        ranks.verify(path)
-        yield path, checkpoint.read_manifest(path)
-        ranks.together(lambda: None)  # until the last rank has read it
+def differences(old: Manifest, new: Manifest) -> dict[str, tuple]:
+    """Both values of all in which two records differ, but the probe. Data counts by its content."""
+
+    def facts(record: Manifest) -> dict[str, Any]:
+        found = vars(old_config(record)) | vars(shape := read_shape(record))
+        found |= dict.fromkeys([*config.PATHS, "head_width"]) | {"head_dim": shape.head_dim}
+        found |= {f"the {key} data": value for key, value in record["data"].items()}
+        found["the optimizer"] = record.get("torch_optimizer", "the book's")
+        return found | {f"the {key}": record.get("bitwise", {}).get(key) for key in bitwise.MACHINE}
+
+    a, b = facts(old), facts(new)
+    return {name: (a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)}
 
 
-def start_from(trainer: Any, path: Path, manifest: Manifest) -> list[str] | None:
-    """Begin a `train.Trainer`'s run with the checkpoint of --branch-from or --init-from. Returns
-    the weights that start fresh."""
-    if trainer.cfg.branch_from:
-        return trainer.resume(path, manifest, checkpoint.read_state(path))
-    if fresh := check_tensors(path, manifest, trainer.model, may_add=True):
-        trainer.model.initialize(trainer.cfg.seed, trainer.cfg.init_std)  # such as an adapter's
-    boxes = [box for box in trainer.boxes() if box.name.startswith(("model.", "buffer."))]
-    checkpoint.load(path, manifest, [box for box in boxes if box.name not in fresh])
-    return fresh
+def in_words(changes: dict[str, tuple], form: str = "{} -> {}") -> str:
+    names = {name: name if " " in name else dashed(name) for name in changes}
+    return ", ".join(f"{names[name]} {form.format(*changes[name])}" for name in changes)
+
+
+def agree_on(plan: Plan, ranks: Ranks) -> Manifest:
+    """The record of this run, if every rank has the same as rank 0."""
+    mine = on_every_rank(ranks, lambda: describe(plan))
+    first, host = ranks.on_rank_0(lambda: (mine, os.uname().nodename))
+
+    def check() -> None:
+        changes = [x for x in differences(first, mine).items() if not x[0].startswith("time")]
+        problem = in_words(dict(changes[:3]), "is {1}, and {0}")
+        if problem or not edit_checks.agree(first["probe"], mine["probe"]):
+            problem = f"{problem or 'model.py computes something else than'} on {host}"
+            raise UsageError(f"{problem}: give all nodes the same flags, data and code")
+
+    return on_every_rank(ranks, check) or mine
+
+
+def start_from(trainer: Any, named: str, check: Any = lambda *_: None) -> list[str]:
+    """Begin a `train.Trainer`'s run with the checkpoint of --branch-from or --init-from, if that
+    passes `check(path, manifest)`. Returns what the opening lines have to say about it."""
+    with contextlib.ExitStack() as held:  # the same one on all ranks, and safe from its pruning
+        path = trainer.ranks.on_rank_0(lambda: held.enter_context(checkpoint.reading(named)))
+        trainer.ranks.verify(path)
+        check(path, manifest := checkpoint.read_manifest(path))
+        if trainer.cfg.branch_from:
+            fresh = trainer.resume(path, manifest, checkpoint.read_state(path))
+        else:
+            if fresh := check_tensors(path, manifest, trainer.model, may_add=True):  # an adapter's
+                trainer.model.initialize(trainer.cfg.seed, trainer.cfg.init_std)
+            boxes = [box for box in trainer.boxes() if box.name.startswith(("model.", "buffer."))]
+            checkpoint.load(path, manifest, [box for box in boxes if box.name not in fresh])
+        trainer.ranks.together(lambda: None)  # until the last rank has read it
+    is_same = edit_checks.fits(read_shape(manifest), manifest.get("probe"))
+    notes = [f"changed model.py, from {path / 'model.py'}"] * (not is_same)
+    return notes + ([f"new     these start fresh: {listed(fresh)}"] if fresh else [])
 
 
 def check_tensors(path: Path, manifest: Manifest, net: Any, may_add: bool = False) -> list[str]:
     """Refuse a checkpoint whose weights and buffers are not those that model.py builds. Returns
     those that it may lack: any with `may_add`, and buffers if it has none."""
     net, stored = edit_checks.outline(net.cfg, net.seq_len), manifest["tensors"]  # of all ranks
-    ours = {f"model.{shard.name}": list(shard.shape) for shard in parallel.shards_of(net)}
+    ours = {f"model.{x.shard.name}": list(x.shard.shape) for x in net.parameters()}
     ours |= {f"buffer.{name}": list(x.shape) for name, x in net.saved_buffers().items()}
     theirs = {n: stored[n]["shape"] for n in stored if n.startswith(("model.", "buffer."))}
-    remedy = "use the model.py that wrote it"
+    remedy = f"use the model.py that wrote it{f', {path}/model.py' * ('probe' in manifest)}"
     if other := [name for name in theirs if theirs[name] != ours.get(name)]:
-        raise CheckpointError(f"this model has no place for {listed(other, 3)} of {path}: {remedy}")
+        raise UsageError(f"this model has no place for {listed(other, 3)} of {path}: {remedy}")
     lacking = [name for name in ours if name not in theirs]
     kinds = tuple({name.split(".")[0] for name in theirs})
     if not may_add and (needed := [name for name in lacking if name.startswith(kinds)]):
         remedy += ", or start them fresh in a new run with --init-from"
-        raise CheckpointError(f"{path} lacks {listed(needed, 3)}: {remedy}")
+        raise UsageError(f"{path} lacks {listed(needed, 3)}: {remedy}")
     return lacking
 
 
-def check_same_run(plan: Plan, path: Path, manifest: Manifest, free: Container[str] | None) -> None:
-    """The layout and the hyper-parameters may change. These would make it another run. A branch may
-    change the data and the context too, but only by the flags that are `free`."""
-    (cfg, shape, data), is_branch, free = plan, free is not None, free or ()
-    if "updates" not in manifest:
-        raise UsageError(f"{path} is an imported model: use it as --init-from, in a new --out-dir")
+def check_code(path: Path, manifest: Manifest, parts: Any = edit_checks.PARTS) -> None:
+    """Refuse a checkpoint that model.py, as it is now, would turn into another model."""
+    if not edit_checks.fits(read_shape(manifest), manifest.get("probe"), parts):
+        problem = f"model.py computes something else than the code that wrote {path}"
+        raise UsageError(f"{problem}: put that back, from {path.resolve() / 'model.py'}")
+
+
+def check_same_run(path: Path, old: Manifest, new: Manifest, given: Any, finished: int) -> None:
+    """Refuse to go on from `old` as the run `new`. The hyper-parameters may change, except in a run
+    that has `finished` at some step and is not extended. A branch, of which we get the flags that
+    were `given`, may change its code, and by those flags its data and its context."""
+    changes, cfg, step = differences(old, new), old_config(new), old["state"]["step"]
     # --init-from and --branch-from matter only at first. Later launches may repeat them.
-    for flag in ["init_from"] if is_branch else ["init_from", "branch_from"]:
-        named, record = getattr(cfg, flag), origin_of(manifest).get(flag)
-        if named and not (record and _is_same(named, record, manifest["config"].get(flag))):
+    for flag in ["init_from"] if given else ["init_from", "branch_from"]:
+        named, was = getattr(cfg, flag), origin_of(old).get(flag, {})
+        # It is the same place, whatever is left there, or the same checkpoint, wherever it is now.
+        is_elsewhere = named and os.path.realpath(named) != os.path.realpath(was.get("path", "/"))
+        if is_elsewhere and _newest(named).get("crc32", "none") != was.get("crc32"):
             remedy = "leave that flag out to go on with it, or use a new --out-dir"
             raise UsageError(f"the run of {path} did not have {dashed(flag)} {named}: {remedy}")
 
-    def fixed(shape: ModelConfig, flags: dict[str, Any], data: dict[str, str]) -> dict[str, Any]:
-        flags = vars(shape) | {name: flags[name] for name in ("seq_len", "seed", "optimizer")}
-        flags["head_dim"] = flags.pop("head_width")
-        changing = [name for name in ("seq_len", "rope_theta") if name in free]
-        data = {} if "data" in free or "mix" in free else data
-        kept = {dashed(name): value for name, value in flags.items() if name not in changing}
-        return kept | {key if "share" in key else f"{key} data of": data[key] for key in data}
-
-    old = fixed(read_shape(manifest), manifest["config"], manifest["data"])
-    new = fixed(shape, vars(cfg), data.fingerprint)
-    keys = [key for key in old | new if old.get(key) != new.get(key)]
-    changes = [f"{key} {old.get(key)} (now {new.get(key)})" for key in keys]
-    if (tokenizer := Tokenizer(manifest["tokenizer"])).conflicts_with(data.tokenizer):
-        changes.append(f"another tokenizer ({tokenizer})")
-    if (rule := manifest.get("torch_optimizer")) != torch_optimizer_name():
-        changes.append(f"the optimizer {rule or 'AdamW'} (see support/optimizers.py)")
-    if changes:
-        remedy = "give that run's flags, or use a new --out-dir with --init-from or --branch-from"
-        raise UsageError(f"{path} is of a run with {listed(changes, 4)}: {remedy}")
-    step, steps = manifest["state"]["step"], manifest["config"]["steps"]
-    if cfg.steps < step and (is_branch or step < steps):
-        raise UsageError(f"{path} is past --steps {cfg.steps}: use --steps {max(step, steps)}")
-
-
-def _is_same(named: str, record: dict[str, Any], as_typed: str | None) -> bool:
-    """The same place, whatever is left there; or the same checkpoint, wherever it has moved."""
-    is_there = named == as_typed or os.path.realpath(named) == record["path"]
-    return is_there or _newest(named).get("crc32", "none") == record.get("crc32")
+    fixed = ["seed", "optimizer", "the optimizer", *["seq_len"] * ("seq_len" not in given)]
+    if not {"data", "val_data", "mix"} & {*given}:
+        fixed += [name for name in changes if name.endswith(" data")]
+    if is_over := cfg.steps <= finished:
+        fixed += [x for x in FIELDS if x not in config.OF_A_LAUNCH and x not in _IDLE]
+    if refused := {name: changes[name] for name in fixed if name in changes}:
+        problem = f"a {'finished ' * is_over}run with {in_words(refused, '{} (now {})')}"
+        raise UsageError(f"{path} is of {problem}: {'raise --steps, or ' * is_over}{_NEW_RUN}")
+    bits = {n: x for n, x in changes.items() if n.removeprefix("the ") in old.get("bitwise", {})}
+    if bits and cfg.bitwise and not is_over:
+        raise UsageError(f"the bits depend on {in_words(bits)}: undo that, or use --no-bitwise")
+    if cfg.steps < step:
+        raise UsageError(f"{path} is past the run's end: raise --steps above {step}")
 
 
 def old_config(manifest: Manifest) -> Config:

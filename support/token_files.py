@@ -9,13 +9,14 @@ import pickle
 import re
 import struct
 import unicodedata
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from checkpoint import read_bytes
 from support import UsageError
 
 USE_PREPARE = "turn it into tokens with `python -m tools.prepare`"
@@ -30,12 +31,11 @@ class Tokenizer(NamedTuple):
     @classmethod
     def load(cls, about: dict[str, Any], folder: Path) -> "Tokenizer":
         names = [Path(name).name for name in about.get("files", [])]  # never outside the folder
-        return cls(about, {name: (folder / name).read_bytes() for name in names})
+        return cls(about, {name: read_bytes(folder / name) for name in names})
 
     @property
     def end_of_text(self) -> int | None:
-        is_gpt2 = self.about.get("digest") == GPT2.about["digest"]
-        return self.about.get("end_of_text", 50256 if is_gpt2 else None)
+        return self.about.get("end_of_text", 50256 if self.about.get("digest") == _GPT2 else None)
 
     def conflicts_with(self, other: "Tokenizer") -> bool:
         a, b = self.about, other.about
@@ -58,9 +58,8 @@ class Tokenizer(NamedTuple):
 
 
 BYTES, UNKNOWN = Tokenizer({"kind": "bytes", "size": 256}), Tokenizer({"kind": "unknown"})
-GPT2 = Tokenizer(  # the digest is of its vocabulary, as tools/_common/tokenizing.py takes it
-    dict(kind="huggingface", name="openai-community/gpt2", size=50257, digest="71cca498f566a6fc")
-)
+_GPT2 = "71cca498f566a6fc"  # the digest of its vocabulary, as tools/_common/tokenizing.py takes it
+GPT2 = Tokenizer(dict(kind="huggingface", name="openai-community/gpt2", size=50257, digest=_GPT2))
 
 
 def marked(dtype: str, first: bool = True) -> np.dtype:
@@ -84,22 +83,20 @@ class Source(NamedTuple):
     bare: bool = False  # no header says what it holds
     seq_len: int | None = None  # if it is packed into windows of this length
     stamp: tuple[int, ...] = ()
+    checksum: int = 0  # as tools.prepare has recorded it
+    skip: int = 0  # tokens of the file that come before these
     content: np.ndarray | None = None  # if it is in memory
 
     def read(self, at: int, count: int) -> np.ndarray:
         """The file is opened anew each time. So threads share nothing, thousands of shards hold no
         descriptors, and a file that is no longer the one that the run started on is noticed."""
         if self.content is not None:
-            return self.content[at : at + count]
-        size, problem = self.dtype.itemsize, "was changed during the run"
-        try:
-            with open(self.path, "rb", buffering=0) as file:
-                content = os.pread(file.fileno(), count * size, self.offset + at * size)
-                if _stamp(os.fstat(file.fileno())) == self.stamp:
-                    return np.frombuffer(content, self.dtype, count)
-        except OSError as error:
-            problem = f"can no longer be read ({error.strerror})"
-        raise UsageError(f"{self.path} {problem}: put the original back, and resume")
+            return self.content[self.skip + at :][:count]
+        size = self.dtype.itemsize
+        content = read_bytes(self.path, self.offset + (self.skip + at) * size, count * size)
+        if _stamp(self.path.stat()) != self.stamp:
+            raise UsageError(f"{self.path} was changed during the run: put it back, and resume")
+        return np.frombuffer(content, self.dtype, count)
 
 
 # --- Text ----------------------------------------------------------------------------------------
@@ -229,10 +226,10 @@ def _read_meta(path: Path) -> Tokenizer:
 def _read_record(path: Path) -> dict[str, Any]:
     """What tools.prepare says of its shards; nothing if this is some other program's file."""
     try:
-        dataset = json.loads(path.read_bytes())
+        dataset = json.loads(read_bytes(path))
         for name in dataset["shards"]:
             (path.parent / name).stat()  # a missing shard is an error, not less data
-        return dict(tokenizer=Tokenizer(dict(dataset["tokenizer"])), seq_len=dataset.get("seq_len"))
+        return dataset | {"tokenizer": Tokenizer(dict(dataset["tokenizer"]))}
     except (ValueError, KeyError, TypeError):
         return {}
 
@@ -256,7 +253,9 @@ def open_tokens(path: Path, token_dtype: str | None) -> Source:
     prepared = _read_record(record) if record.exists() else {}
     if source.dtype.names and not prepared:
         raise UsageError(f"{path} is chat data without its dataset.json: {again}")
-    return source._replace(stamp=_stamp(status), **prepared)
+    known = {name: prepared[name] for name in prepared.keys() & {"tokenizer", "seq_len"}}
+    checksum = prepared.get("checksums", {}).get(path.name, 0)
+    return source._replace(stamp=_stamp(status), checksum=checksum, **known)
 
 
 # --- Finding the files, for --data and for tools.prepare -----------------------------------------
@@ -264,7 +263,11 @@ def open_tokens(path: Path, token_dtype: str | None) -> Source:
 _LITTER = r"\..*|thumbs\.db|desktop\.ini|__macosx|lost\+found"
 _MEGATRON_CACHE = r".*((document|sample|shuffle|dataset)_index|(doc|sample|shuffle)_idx)\.npy"
 _PAPERS = r"(readme|license|licence|dataset_infos?)(\.(md|txt|json))?"
+_CODE = r".*\.(py[iwx]?|ipynb|[ch](pp|xx|c|s|h)?|cuh?|[cm]?[jt]sx?|java|kt|scala|go|rs|rb|php|pl"
+_CODE += r"|lua|r|mm?|ml|swift|zig|dart|exs?|erl|sql|(ba|z)?sh|css|vue|toml|ya?ml|cfg|ini|cmake)"
 _ROLES = {"train": "train|training", "val": "val|valid|validation", "test": "test"}
+_SPLITS = _ROLES | {"val": f"{_ROLES['val']}|dev|eval", "test": "test|testing"}
+_WHOLE = r"^({})(set|data|split|of|[^a-z.])*(\.|$)"  # a name that says nothing but its split
 
 
 def _named(file: Path, pattern: str) -> bool:
@@ -285,9 +288,9 @@ def _walk(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: unicodedata.normalize("NFC", str(file)))
 
 
-def find_files(path: Path, out_dir: Path, tokens: bool) -> dict[Path, str | None]:
-    """A path's files, each with the role that a word in its name below `path` gives it. Those that
-    are no data have the role "other". Of token files and others, `tokens` says which are data."""
+def find_files(path: Path, out_dir: Path, tokens: bool) -> tuple[list[Path], list[Path]]:
+    """A path's files that are data, and all its files. Of token files and others, `tokens` says
+    which are data."""
     if path.suffix.lower() == ".idx":
         path = path.with_suffix(".BIN" if path.suffix.isupper() else ".bin")
     elif tokens and not path.is_file() and Path(f"{path}.idx").exists():
@@ -297,7 +300,7 @@ def find_files(path: Path, out_dir: Path, tokens: bool) -> dict[Path, str | None
         if all(_named(file, _MEGATRON_CACHE + r"|.*description\.txt") for file in inside):
             path = Path(f"{path}.bin")
     if not path.is_dir():
-        return {path: None}
+        return [path], [path]
     files, own = _walk(path), out_dir.resolve()
     if path.resolve() in own.parents:  # the run's own files are not data
         files = [file for file in files if own not in file.resolve().parents]
@@ -305,44 +308,70 @@ def find_files(path: Path, out_dir: Path, tokens: bool) -> dict[Path, str | None
         raise UsageError(f"{path} is empty: name a file, or a folder with files in it")
     fit = [file for file in files if is_tokens(file) == tokens] or files
     unfit = _MEGATRON_CACHE + f"|{_PAPERS}" * any(map(is_records, fit))
-    fit = [file for file in fit if not _named(file, unfit)] or fit
-    roles: dict[Path, str | None] = dict.fromkeys(files, "other")
-    once: dict[tuple, Path] = {}  # of a file and the links to it, one is read for each role
-    for file in sorted(fit, key=Path.is_symlink):
-        role = _role(str(file.relative_to(path)))
-        if once.setdefault((role, file.resolve()), file) == file:
-            roles[file] = role
+    return [file for file in fit if not _named(file, unfit)] or fit, files
+
+
+def _role(parts: list[str], words: dict[str, str], pattern: str = "(?<![a-z])({})(?![a-z])") -> str:
+    found = (role for x in parts for role in words if re.search(pattern.format(words[role]), x))
+    return next(found, "")
+
+
+def roles_of(names: dict[Path, str], released: bool) -> dict[Path, str]:
+    """Which files are for "train", "val" and "test", by their paths within the data. docs/data.md
+    has the rules. A run that release 1.0.0 began keeps that one's, which looked only for words."""
+    n_code = 0 if released else sum(_named(file, _CODE) for file in names)
+    has_folders, parts, stems = any(x.startswith("train/") for x in names.values()), {}, {}
+    for file, name in names.items():
+        parts[file] = [name] if released else name.split("/")[::-1]  # the innermost counts first
+        if n_code and (2 * n_code >= len(names) or _named(file, _CODE)):  # only the top may tell
+            tells, top = has_folders if "/" in name else not _named(file, _CODE), parts[file][-1:]
+            parts[file] = top if tells and _role(top, _SPLITS, _WHOLE) else []
+        stem = re.sub(f"(?<![a-z])({'|'.join(_SPLITS.values())})(?![a-z])|[^a-z]", "", name)
+        stems[file] = stem, _role(parts[file], _SPLITS)
+    # Twins, such as a_train.txt and a_test.txt, differ only in the word for their split.
+    twins = Counter(stem for stem, _ in {*stems.values()})
+    has_train = any(_role(its, _ROLES) == "train" for its in parts.values())
+    words, roles = _ROLES if has_train else {"val": _ROLES["val"]}, {}
+    for file, (stem, role) in stems.items():
+        clear = _role(parts[file], _SPLITS, _WHOLE) or role * (twins[stem] > 1)
+        roles[file] = clear * (not released) or _role(parts[file], words) or "train"
     return roles
 
 
-def _role(name: str) -> str | None:
-    found = (r for r in _ROLES if re.search(f"(?<![a-z])({_ROLES[r]})(?![a-z])", name.lower()))
-    return next(found, None)
+def refuse_tables(files: list[Path]) -> None:
+    for file in (file for file in files if _named(file, r".*\.[ct]sv(\.gz)?")):
+        raise UsageError(f"{file} is a table: save its text as JSON Lines, and {USE_PREPARE}")
 
 
-def find_splits(paths: list[Path], val_path: Path | None, out_dir: Path, tokens: bool) -> tuple:
+def find_splits(paths: list, val_path: Any, out_dir: Path, tokens: bool, released: bool) -> tuple:
     """The training files, the validation files if there are any, and lines that say so."""
+    everything: set[Path] = set()
 
-    def split(paths: Sequence[Path]) -> tuple[list[Path], list[Path], list[Path]]:
-        found = []
+    def split(paths: Sequence[Path]) -> Iterator[list[Path]]:
+        names: dict[Path, str] = {}
         for path in paths:
-            own = _role(path.name) if len(paths) > 1 else None  # one path alone is all data
-            found += [(f, role or own) for f, role in find_files(path, out_dir, tokens).items()]
-        used = (None, "train") if any(role == "train" for _, role in found) else (None, "test")
-        train, val = ([f for f, role in found if role in roles] for roles in (used, ["val"]))
-        return train, val, [file for file, _ in found]
+            files, all_files = find_files(path, out_dir, tokens)
+            everything.update(all_files)
+            top = path.parent if len(paths) > 1 else path  # one path's own name says nothing
+            names |= {x: str(x.relative_to(top)).lower() if top in x.parents else "" for x in files}
+        roles = roles_of(names, released)
+        # Of a file and the links to it, one is read for each role.
+        once = {(roles[f], f.resolve()): f for f in sorted(names, key=Path.is_symlink)[::-1]}
+        for role in _ROLES:
+            yield [file for file in names if once.get((role, file.resolve())) == file]
 
-    train, val, everything = split(paths)
+    train, val, _ = split(paths)
     if val_path:
-        others, chosen, more = split([val_path])
-        val, everything = chosen or others, everything + more
+        others, chosen, tests = split([val_path])
+        val = chosen or others or tests
         held_out = {file.resolve() for file in val}
         train = [file for file in train if file.resolve() not in held_out] or train
     if not train:
         raise UsageError(f"{paths[0]} has no training files: add one with train in its name")
-    rest = [f for f in {*everything} - {*train, *val} if not _named(f, r".*\.(idx|pkl|json|jinja)")]
+    refuse_tables([] if released else train + val)
+    rest = [f for f in everything - {*train, *val} if not _named(f, r".*\.(idx|pkl|json|jinja)")]
     notes = [f"training: {listed(train)}", f"validation: {listed(val) or 'the end of that'}"]
-    why = "no data, links, or with test or val in the name: rename a file to use it"
+    why = "no data, links, or held out by their names: rename a file to use it"
     return train, val, notes + [f"left out: {listed(sorted(rest))} ({why})"] * bool(rest)
 
 

@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 import torch
 
+import support.edit_checks
 from harness import Job, new_tokenizer
 
 torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core are slow
@@ -9,6 +12,7 @@ torch.set_num_threads(1)  # the models are tiny, and threads that wait for a bus
 @pytest.fixture(autouse=True)
 def no_process_outlives_its_test():
     yield
+    vars(sys).pop("tracebacklimit", None)  # which a one-line error has set
     while Job.live:
         job = Job.live.pop()
         job.kill()
@@ -19,6 +23,16 @@ def no_process_outlives_its_test():
 def empty_working_folder(monkeypatch, tmp_path_factory):
     """The checkout may hold a run in ./out, which is also the default --out-dir of every test."""
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """What is known of model.py is cached, as the file does not change during a run."""
+    checks = support.edit_checks
+    caches = checks.outline, checks.count_parameters, checks.probe
+    [cache.cache_clear() for cache in caches]
+    yield monkeypatch
+    [cache.cache_clear() for cache in caches]
 
 
 @pytest.fixture

@@ -156,7 +156,12 @@ def wait_until(condition, what="a condition"):
 
 
 def words(*parts):
-    return [word for p in parts for word in (p.split() if isinstance(p, str) else map(str, p))]
+    """A later --data takes the place of TINY's, since two would be refused."""
+    found = [word for p in parts for word in (p.split() if isinstance(p, str) else map(str, p))]
+    if found.count("--data") + found.count("--mix") > 1 and str(SCRATCH / "text.txt") in found:
+        at = found.index(str(SCRATCH / "text.txt"))
+        del found[at - 1 : at + 1]
+    return found
 
 
 def strictly(patch):
@@ -322,7 +327,7 @@ def calm(ranks, *flags):
 
 
 def plan(*flags, world=1):
-    with support.user_errors():
+    with support.one_line_errors():
         return support.run_record.resolve(support.config.parse_flags(words(*flags)), world)
 
 
@@ -428,7 +433,8 @@ def tokens_of(*flags):
 
 
 def sequences_of(split, numbers, seq_len):
-    rows = np.stack([split.read(number * seq_len, seq_len + 1) for number in numbers])
+    rows = [split.window(number) for number in numbers]
+    assert len(rows[0]) == seq_len + 1
     return support.data.Sequences.of(rows, masked=True)
 
 
@@ -511,7 +517,7 @@ def prepare_here(tmp_path, *argv, tokenizer="bpe", out="tokens"):
     import tools.prepare
 
     flags = ["--tokenizer", tmp_path / tokenizer, "--out", tmp_path / out]
-    with support.user_errors():
+    with support.one_line_errors():
         tools.prepare._prepare(words(flags, *argv))
     return tmp_path / out
 

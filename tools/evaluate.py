@@ -1,9 +1,12 @@
-"""The loss and the perplexity of a checkpoint of any layout, on all of some data."""
+"""The loss and the perplexity of a checkpoint of any layout, on held-out data."""
 
 import argparse
+import contextlib
+import dataclasses
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +16,7 @@ import torch
 import checkpoint
 from model import Transformer
 from support import UsageError, data, run_record, token_files
+from support.config import Config
 from support.data import Sequences, Tokens
 from support.token_files import Tokenizer
 from tools._common import cli, loading, tokenizing
@@ -22,15 +26,20 @@ _COMPANIONS = ("dataset.json", "meta.pkl", "status.json", "metrics.jsonl")  # of
 
 
 def _batches(tokens: Tokens, seq_len: int) -> Iterator[Sequences]:
-    """Every token but the first is a target once. The last window is filled up with unscored ones,
-    which no target sees."""
-    starts, size = range(0, tokens.length - 1, seq_len), max(1, _BATCH // seq_len)
-    for first in range(0, len(starts), size):
-        some = starts[first : first + size]
-        rows = np.zeros((len(some), seq_len + 1), token_files.marked("i8"))
-        for row, start in zip(rows, some, strict=True):
-            row[: tokens.length - start] = tokens.read(start, min(len(row), tokens.length - start))
-        yield Sequences.of(rows, bool(tokens.marks))
+    """In text, every token but the first is a target once. Padding fills the last window up."""
+
+    def window(number: int) -> np.ndarray:
+        if tokens.packs_itself:
+            return tokens.window(number)
+        row, entries = data.padding(seq_len + 1), tokens.read(number * seq_len, seq_len + 1)
+        row[: len(entries)] = entries
+        return row
+
+    numbers = range(
+        len(tokens.windows) if tokens.packs_itself else -((1 - tokens.length) // seq_len)
+    )
+    for first in numbers[:: (size := max(1, _BATCH // seq_len))]:
+        yield Sequences.of([*map(window, numbers[first : first + size])], masked=True)
 
 
 @torch.no_grad()
@@ -45,15 +54,15 @@ def _sum_losses(model: Transformer, tokens: Tokens) -> tuple[float, int]:
             x, _ = layer(x, batch)
         total += dict(batch.reports[model.layers[-1]])["loss"].item()
         count += int(scored.sum())
-        progress.add(min(scored.numel(), progress.total - progress.done))
+        progress.add(min(int(batch.real.sum()), progress.total - progress.done))
     return total, count
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__)
     add, length = parser.add_argument, cli.within(int, 1)
-    add("run", metavar="RUN_OR_CHECKPOINT")
-    add("--data", required=True, nargs="+", type=Path, metavar="PATH", help="text or tokens")
+    add("run", type=cli.path, metavar="RUN_OR_CHECKPOINT")
+    add("--data", required=True, nargs="+", type=cli.path, metavar="PATH", help="text or tokens")
     add("--seq-len", type=length, help="(default: the run's, or packed data's own)")
     add("--token-dtype", choices=["uint16", "uint32"], help="as for train.py")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
@@ -64,18 +73,36 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _protect_inputs(args: argparse.Namespace, files: list[Path], path: Path) -> None:
     """Refuse a --json that is, under any name, a file of the data or of the run."""
     inputs = [*files, *(file.with_suffix(".idx") for file in files), *path.iterdir()]
-    for folder in {Path(args.run), *(file.parent for file in files)}:
+    for folder in {args.run, *(file.parent for file in files)}:
         inputs += [folder / name for name in (*_COMPANIONS, *tokenizing.FILES)]
     if any(file.exists() and file.samefile(args.json) for file in inputs):
         raise UsageError(f"--json would overwrite the input {args.json}: give it another file")
 
 
+def _held_out(path: Path, run: Path) -> list[Path]:
+    """A folder's validation files, or else its test files, or else all of them."""
+    files, _ = token_files.find_files(path, run, tokens=True)
+    names = {x: str(x.relative_to(path)).lower() if path in x.parents else "" for x in files}
+    roles = token_files.roles_of(names, released=False)
+    val, test = ([x for x in files if roles[x] == role] for role in ("val", "test"))
+    return val or test or files
+
+
 def _find_files(args: argparse.Namespace) -> list[Path]:
-    """Those that train.py's --data would find, each once, with none held out."""
-    found = [token_files.find_files(path, Path(args.run), tokens=True) for path in args.data]
-    files = [file for roles in found for file in roles if roles[file] != "other"]
+    files = [file for path in args.data for file in _held_out(path, args.run)]
+    token_files.refuse_tables(files)
     owners = {file.resolve(): file for file in sorted(files, key=Path.is_symlink)[::-1]}
     return [file for file in dict.fromkeys(files) if owners[file.resolve()] == file]
+
+
+def _own_validation(cfg: Config, folder: Path, manifest: dict) -> Tokens | None:
+    """Of a folder that the run has trained on, what it held out of the files there."""
+    cfg = dataclasses.replace(cfg, val_data=None, mix=None)
+    with contextlib.suppress(UsageError):
+        corpus = data.open_corpus(cfg, "", str(folder), Fraction(1), manifest)
+        if corpus.train.fingerprint in manifest["data"].values():
+            return corpus.val
+    return None
 
 
 def _open_data(args: Any, files: list[Path], path: Path, manifest: dict) -> tuple[Tokens, int]:
@@ -85,13 +112,15 @@ def _open_data(args: Any, files: list[Path], path: Path, manifest: dict) -> tupl
     sources = data.open_files(cfg, files)
     tokenizer = data.choose_tokenizer(cfg, sources, Tokenizer.load(manifest["tokenizer"], path))
     cfg.seq_len = args.seq_len or sources[0].seq_len or cfg.seq_len
-    if (tokens := Tokens(sources, cfg)).length < 2:
+    is_folder = len(args.data) == 1 and args.data[0].is_dir()
+    own = is_folder and _own_validation(cfg, args.data[0], manifest)
+    if (tokens := own or Tokens(sources, cfg)).length < 2:
         raise UsageError(f"{files[0]} has {tokens.length} token(s), and a loss needs 2: give more")
     if cfg.mask_documents and not tokens.marks:
         tokens.end_of_text = tokenizer.end_of_text
-    if tokens.marks == ("scored",):
-        cli.warn("these conversations see each other: run tools.prepare again")
-    return tokens, min(cfg.seq_len, tokens.length - 1)
+    if not tokens.sources[0].seq_len:  # no longer than the data, as an import's context may be
+        cfg.seq_len = min(cfg.seq_len, tokens.length - 1 + tokens.packs_itself)
+    return tokens, cfg.seq_len
 
 
 def _evaluate(argv: Sequence[str]) -> None:
@@ -102,7 +131,9 @@ def _evaluate(argv: Sequence[str]) -> None:
             _protect_inputs(args, files, path)
         tokens, seq_len = _open_data(args, files, path, manifest)
         model = loading.load_model(path, loading.choose_device(args.device), seq_len)
-    print(f"evaluating: {token_files.listed(files)}", file=sys.stderr)
+    names = [f"{'the end of ' * bool(x.skip)}{x.path.name}" for x in tokens.sources if x.length]
+    cuts = f"; {tokens.n_cut:,} conversations cut" if tokens.windows and tokens.n_cut else ""
+    print(f"evaluating: {token_files.listed(names)}{cuts}", file=sys.stderr)
     if seq_len > (context := run_record.longest_context(manifest)):
         cli.warn(f"the model was trained on {context} tokens at a time, not {seq_len}")
 

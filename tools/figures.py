@@ -129,8 +129,8 @@ def _race(results: Path) -> Any:
 def _draw() -> None:
     parser = cli.Parser(description=__doc__)
     parser.add_argument("names", nargs="*", help="schedules, layout, same_run, race (default: all)")
-    parser.add_argument("--out", type=Path, default=Path("docs"), help="(default: docs)")
-    parser.add_argument("--json", type=Path, help="from `tools.bench loss`; `race` needs it")
+    parser.add_argument("--out", type=cli.path, default=Path("docs"), help="(default: docs)")
+    parser.add_argument("--json", type=cli.path, help="from `tools.bench loss`; `race` needs it")
     args = parser.parse_args()
     figures = {"schedules": _schedules, "layout": _layout, "same_run": _same_run}
     if args.json:

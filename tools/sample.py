@@ -58,7 +58,7 @@ def _chat_prompt(tokenizer: Tokenizer, system: str | None, question: str) -> lis
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add, count = parser.add_argument, cli.within(int, 0)
-    add("run", help="a run's folder, or a checkpoint's")
+    add("run", type=cli.path, help="a run's folder, or a checkpoint's")
     add("--prompt", default="", help="the text to go on from")
     add("--chat", action="store_true", help="answer --prompt, as a user's message")
     add("--system", help="the system message, for --chat")
@@ -66,7 +66,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--temperature", type=cli.within(float, 0), default=0.8, help="0 is greedy")
     add("--top-k", type=count, default=50, help="0 is every token")
     add("--seed", type=count, default=0, help="of the random choices")
-    add("--tokenizer", help="a name or a path, if the run's data named none")
+    add(
+        "--tokenizer",
+        type=os.path.expanduser,
+        help="a name or a path, if the run's data named none",
+    )
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto: cuda if it works")
     args = parser.parse_args(argv)
     if args.chat and not args.prompt:

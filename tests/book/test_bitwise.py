@@ -26,6 +26,7 @@ from harness import (
     plan,
     quick,
     run,
+    saved,
     start,
     status,
     steps_logged,
@@ -66,20 +67,20 @@ def test_what_cuts_up_a_micro_batch_is_remembered_and_all_else_may_change(out):
     assert_same_run(out, calm(2, ODD_FLOAT32, cuts))
     assert "WARNING" not in job.output
 
-    output = start(0, out, ODD_FLOAT32, "--steps 5 --tp 1 --etp 1").succeeds().output
-    assert [flag in output.split("WARNING", 1)[1] for flag in ("--tp", "--cp")] == [True, False]
+    other = ODD_FLOAT32, "--steps 5 --tp 1 --etp 1"
+    assert "--no-bitwise" in start(0, out, *other).fails().error and saved(out)[-1] == 4
+    assert digest(run(0, out, *other, "--no-bitwise")) is None
 
 
-def test_a_resume_keeps_the_threads_unless_the_user_chooses_others(out):
-    def threads_after(step, choice):
-        flags = f"--n-layer 1 --bitwise --eval-every 0 --stop-after {step}"
-        output = start(0, out, flags, patch=choice).succeeds().output
-        recorded = checkpoint.read_manifest(checkpoint.latest(out))["bitwise"]["threads"]
-        return recorded, "threads" in output
+def test_a_resume_keeps_the_threads_and_refuses_others(out):
+    def launch(step, choice):
+        return start(0, out, f"--n-layer 1 --bitwise --stop-after {step}", patch=choice)
 
-    assert threads_after(1, "os.environ['OMP_NUM_THREADS'] = '2'") == (2, False)
-    assert threads_after(2, "del os.environ['OMP_NUM_THREADS']") == (2, False)
-    assert threads_after(3, "os.environ['OMP_NUM_THREADS'] = '1'") == (1, True)
+    launch(1, "os.environ['OMP_NUM_THREADS'] = '2'").succeeds()
+    launch(2, "del os.environ['OMP_NUM_THREADS']").succeeds()
+    assert "--no-bitwise" in launch(3, "os.environ['OMP_NUM_THREADS'] = '1'").fails().error
+    assert checkpoint.read_manifest(checkpoint.latest(out))["bitwise"]["threads"] == 2
+    assert saved(out) == [1, 2]
 
 
 @quick
@@ -111,13 +112,12 @@ def test_a_gradient_past_the_exact_range_is_skipped_alike_in_every_layout(out):
         def spike(trainer):
             trainer.model.layers[-1].spike = trainer.state.step == 1
         def add_spike(head, x, batch):
-            if head.training and head.spike:
+            if head.training and getattr(head, "spike", False):
                 batch.add_loss("spike", x[..., 0], weight=1e7)
         before(train.Trainer, "step", spike)
         before(model.Head, "forward", add_spike)
     """
-    job = start(3, out, ODD_FLOAT32, patch=patch).succeeds()
-    assert "--bitwise" in job.output.split("WARNING")[1]
+    run(3, out, ODD_FLOAT32, patch=patch)
     assert [line.get("skipped") for line in metrics(out)] == [None, True, None, None]
     assert_same_run(out, run(0, out.with_name("alone"), ODD_FLOAT32, patch=patch))
 
@@ -142,7 +142,8 @@ EXPERT_BIAS = """
         ),
         (
             "",
-            "support.logs.exact_pieces = lambda x: x.float().sum(0, True)[None]",
+            "import types\nsupport.logs.bitwise = types.SimpleNamespace()\n"
+            "vars(support.logs.bitwise)['exact_pieces'] = lambda x: x.float().sum(0, True)[None]",
             False,
         ),
     ],

@@ -32,6 +32,7 @@ from harness import (
     grad_of,
     metrics,
     n_parameters,
+    on_meta,
     plan,
     quick,
     run,
@@ -174,7 +175,7 @@ def test_a_parameter_that_cannot_be_right_is_named_at_start_up(monkeypatch, owne
 
     monkeypatch.setattr(getattr(model, owner), "__init__", new_build)
     with pytest.raises(support.UsageError, match=named):
-        plan(TINY, MOE, "--ep 2", world=2)
+        on_meta(plan(TINY, MOE, "--ep 2", world=2), 0, 2)
 
 
 def test_verify_names_a_stock_parameter_whose_work_every_rank_repeats():
@@ -186,7 +187,7 @@ def test_verify_names_a_stock_parameter_whose_work_every_rank_repeats():
         model.SwiGLU.__init__ = new_build
         model.SwiGLU.forward = lambda self, x: forward(self, x) + self.bias
     """
-    assert "gradient of layers.0.ffn.bias" in verify(2, "--tp 2", patch=patch).fails().error
+    assert "gradient of layers.1.ffn.bias" in verify(2, "--tp 2", patch=patch).fails().error
 
 
 @quick
@@ -214,7 +215,7 @@ def test_the_loss_in_blocks_is_pytorchs_cross_entropy(dtype):
     head, x = net.layers[-1], torch.randn(2, 9, 8, dtype=dtype, requires_grad=True)
     targets = torch.randint(4200, (2, 9))
     targets[0, :5] = torch.tensor([0, 1023, 1024, 4199, -1])
-    logsumexp, target_logit = model.softmax_stats_in_blocks(head, x, targets, None)
+    logsumexp, target_logit = model.softmax_stats_in_blocks(head, x, targets, empty_batch())
     ours, table = (logsumexp - target_logit)[targets >= 0].mean(), head.table
     theirs = nn.functional.cross_entropy((x @ table.T).mT, targets, ignore_index=-1)
     torch.testing.assert_close(ours, theirs)
@@ -297,10 +298,11 @@ def test_the_tours_first_break_is_a_mean_of_means_which_is_right_for_equal_parts
 
 @pytest.mark.parametrize("section", SECTIONS, ids=lambda text: text.split(".")[0])
 def test_verify_catches_each_break_that_the_tour_offers(tmp_path, section):
-    ranks, flags = re.search(r"(?:node (\d) )?-m tools\.verify(.*)", section).groups("0")
+    ranks, flags = re.search(r"-m tools\.verify --ranks (\d)(.*)", section).groups()
     break_as_the_tour_says(tmp_path, section)
     if "out-mesh" in flags:
         flags = flags.replace("out-mesh", str(calm(4, "--tp 2 --pp 2 --vocab-size 256")))
     size = "--n-layer 4 --vocab-size 256 --global-batch-size 16"
-    job = verify(int(ranks), size, flags, source=tmp_path).wait()
-    assert job.code == 1 and re.search("is wrong at step|deadlock", job.error), job.output
+    job = verify(0, size, flags, "--ranks", ranks, source=tmp_path).wait()
+    (line,) = job.output.splitlines()
+    assert job.code == 1 and re.search("is wrong at step|deadlock", line)

@@ -111,8 +111,10 @@ def peak_tensors(tmp_path, ranks, flags):
         from tools._common import tensor_counter
         step = train.Trainer.step
         counting = tensor_counter.counting("cpu")
-        memory = counting.__enter__()
+        memories = []
+        before(train.Trainer, "__init__", lambda *_: memories.append(counting.__enter__()))
         def measured(trainer, *args):
+            (memory,) = memories
             earlier, resting, memory.peak = memory.peak, memory.live, memory.live
             result = step(trainer, *args)
             peaks = max(earlier, memory.peak), resting, memory.peak - resting

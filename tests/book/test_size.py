@@ -39,7 +39,9 @@ def test_support_is_one_small_flat_folder():
 
 @quick
 def test_the_tools_keep_their_limit():
-    assert sum(map(lines_of_code, (ROOT / "tools").rglob("*.py"))) <= 4200
+    course = sum(map(lines_of_code, (ROOT / "tools/exercise").rglob("*.py")))
+    assert course <= 1000
+    assert sum(map(lines_of_code, (ROOT / "tools").rglob("*.py"))) - course <= 4200
 
 
 @quick

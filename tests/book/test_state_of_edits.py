@@ -26,6 +26,7 @@ from harness import (
     empty_batch,
     grad_of,
     metrics,
+    plan,
     quick,
     run,
     start,
@@ -98,7 +99,7 @@ FAULTS = {
     "Adafactor on the shares": (
         """\
 --- support/optimizers.py
--TORCH_OPTIMIZER: Callable[..., Any] | None = None
+-TORCH_OPTIMIZER: Any = None
 +TORCH_OPTIMIZER = torch.optim.Adafactor
 """,
         "--shard-weights",
@@ -112,15 +113,10 @@ def test_verify_all_fails_on_a_faulty_edit_with_a_command_that_repeats_it(tmp_pa
     diff, flag, named = FAULTS[fault]
     source = edited(tmp_path, diff=diff)
     job = verify_all(source)
-    failures = re.findall(
-        r"(?s)FAILED(.*?)repeat: (?:torchrun \S+ (\d)|python) -m \S+ (.*?)\n", job.output
-    )
-    report, ranks, flags = next(failure for failure in failures if flag in failure[2])
+    failures = re.findall(r"(?s)FAILED(.*?)repeat: python -m \S+ (.*?)\n", job.output)
+    report, flags = next(failure for failure in failures if flag in failure[1])
     assert job.code == 1 and named in report, job.output
-    assert (
-        named
-        in Share(int(ranks or 0), flags.split(), entry="tools.verify", source=source).fails().error
-    )
+    assert named in Share(0, flags.split(), entry="tools.verify", source=source).fails().error
 
 
 def test_verify_names_an_optimizer_or_an_average_that_no_checkpoint_holds(tmp_path):
@@ -267,20 +263,16 @@ def test_a_carried_tensor_gets_the_gradient_that_plain_autograd_gives(monkeypatc
 
 
 @quick
-@pytest.mark.parametrize("flags", ["", "--recompute"])
-@pytest.mark.parametrize("place", ["batch", "Block", "model", "layers.0"])
-def test_a_tensor_with_a_graph_that_goes_another_way_is_named(monkeypatch, place, flags):
+@pytest.mark.parametrize("owner", [model, model.Block, None], ids=["a module", "a class", "batch"])
+def test_a_tensor_with_a_graph_that_goes_another_way_is_refused(out, monkeypatch, owner):
     def forward(block, x, batch, plain=model.Block.forward):
-        first = one.model.layers[1]
-        owner = {"batch": batch, "Block": model.Block, "model": model, "layers.0": first}[place]
-        if block is first:
-            monkeypatch.setattr(owner, "smuggled", {"x0": 2 * x}, raising=False)
-        return plain(block, x + owner.smuggled["x0"], batch)
+        if block.attention_norm.gain.shard.name.startswith("layers.0."):
+            monkeypatch.setattr(owner or batch, "smuggled", 2 * x, raising=False)
+        return plain(block, x + (owner or batch).smuggled, batch)
 
     monkeypatch.setattr(model.Block, "forward", forward)
-    one = trainer(flags)
-    with pytest.raises(support.RunError, match=re.escape(f"{place}.smuggled['x0']")):
-        one.step()
+    with pytest.raises(support.UsageError, match=r"layers\.1 uses .*batch\.carry"):
+        support.run_record.describe(plan(TINY))
 
 
 @quick
@@ -349,13 +341,13 @@ def test_lora_starts_as_its_base_and_has_state_only_for_what_it_trains(tmp_path,
     assert layout["bytes_per_step"]["dp"] == 2 * 3 * 4 * trained
 
 
-def test_freezing_drops_an_older_checkpoints_state_and_thawing_starts_it_afresh(out):
+def test_a_weight_that_is_frozen_for_a_while_keeps_its_value_and_its_state(out):
     freeze = 'before(model.Embedding, "__init__", lambda _, __, table: table.requires_grad_(False))'
     first = tensors(run(0, out, SMALL, "--stop-after 2"))
     second = tensors(run(2, out, SMALL, "--stop-after 4", patch=freeze))
-    assert first.keys() - second.keys() == {"exp_avg.embedding", "exp_avg_sq.embedding"}
-    assert torch.equal(first["model.embedding"], second["model.embedding"])
-    assert tensors(run(2, out, SMALL))["exp_avg.embedding"].any()
+    third = tensors(run(2, out, SMALL))
+    for name in "model.embedding", "exp_avg.embedding", "exp_avg_sq.embedding":
+        assert torch.equal(first[name], second[name]) and not torch.equal(first[name], third[name])
 
 
 # --- The head, and smaller things ----------------------------------------------------------------

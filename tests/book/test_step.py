@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 
 import numpy as np
 import pytest
@@ -117,7 +118,8 @@ def test_mfu_is_the_share_of_the_cards_own_peak(monkeypatch):
     flops = 512 * 1024 * (6 * 123_587_328 + 12 * 12 * 768 * 1024)
     for card, peak in ("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda name=card: name)
-        assert support.logs.measure(on_gpu, 1, 1.0)["mfu"] == pytest.approx(flops / peak)
+        mfu = support.logs.measure(on_gpu, 1, time.perf_counter() - 100)["mfu"]
+        assert mfu == pytest.approx(flops / peak / 100, rel=0.05)
 
 
 @quick

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import operator
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 import checkpoint
 from harness import ROOT, calm, metrics, quick
-from support.config import Config, dashed, parse_flags
+from support.config import Config, dashed, fill_in, parse_flags
 from tools._common import cli
 
 # What each release itself gave for some commands.
@@ -75,7 +76,10 @@ TOOL_FLAGS = {  # with their defaults; positional arguments are in their order
 @quick
 def test_every_flag_of_train_has_its_default_and_each_of_its_choices(tmp_path):
     (config := tmp_path / "empty.toml").touch()
-    assert TRAIN_FLAGS.items() <= vars(Config()).items()
+    derived = {
+        name: vars(fill_in(Config()))[name] for name in ("lr", "warmup_steps", "moe_norm_gates")
+    }
+    assert TRAIN_FLAGS.items() <= (vars(Config()) | derived).items()
     for name, default in TRAIN_FLAGS.items():
         if isinstance(default, bool):
             assert parse_flags([dashed(name)]) == {name: True}
@@ -83,7 +87,8 @@ def test_every_flag_of_train_has_its_default_and_each_of_its_choices(tmp_path):
             continue
         usual = str(config) if name in PATHS.split() else 1 if default is None else default
         for value in CHOICES.get(name, "").split() or [usual]:
-            assert parse_flags([dashed(name), str(value)]) == {name: value}
+            expected = os.path.abspath(value) if name == "out_dir" else value
+            assert parse_flags([dashed(name), str(value)]) == {name: expected}
 
 
 class FoundParser(BaseException):

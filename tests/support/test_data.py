@@ -16,6 +16,7 @@ from harness import (
     TEXT,
     assert_same_run,
     calm,
+    on_meta,
     plan,
     quick,
     run,
@@ -180,16 +181,15 @@ def test_an_emoji_and_a_crlf_do_not_multiply_the_memory_for_text(tmp_path):
 
 @quick
 def test_the_opening_lines_say_which_files_went_where_and_the_remedies_work(tmp_path):
-    titles = {"A Night Train": "a", "The Acid Test": "b", "Val d'Isere": "c", "dev": "d"}
+    titles = {"A Night Train": "a", "The Acid Test": "b", "Val d'Isere": "c", "Devon": "d"}
     books = write(tmp_path / "books", {f"{title}.txt": c * 99 for title, c in titles.items()})
     assert letters(["--data", books]) == ["ad", "c"]
     notes = dict(line.split(": ", 1) for line in opened(books).corpora[0].notes)
-    assert notes["training"] == "A Night Train.txt, dev.txt"
+    assert notes["training"] == "A Night Train.txt, Devon.txt"
     assert "Val d'Isere.txt" in notes["validation"]
     assert "The Acid Test.txt" in notes["left out"] and "rename" in notes["left out"]
-    assert "The Acid Test.txt" in "".join(
-        opening_lines(plan("--seq-len 4", ["--data", books]), [1], [0.0])
-    )
+    the_plan = plan("--seq-len 4", ["--data", books])
+    assert "The Acid Test.txt" in "".join(opening_lines(the_plan, on_meta(the_plan, 0, 1), {}))
     other = write(tmp_path, {"other.txt": "e" * 99}) / "other.txt"
     assert letters(["--data", books, "--val-data", other]) == ["ad", "e"]
     assert (
@@ -209,8 +209,8 @@ def test_links_give_each_file_once(tmp_path):
         (data / name).symlink_to(target)
     os.mkfifo(data / "pipe")
     assert [bytes(split) for split in tokens_of(["--data", data])] == [
-        b"a" * 50 + b"z" * 40,
-        b"b" * 10,
+        b"a" * 45 + b"z" * 36 + b"b" * 9,
+        b"a" * 5 + b"z" * 4 + b"b",
     ]
 
 
@@ -269,7 +269,7 @@ def test_a_model_takes_files_that_name_no_tokenizer_and_refuses_only_tokens_that
     assert data.tokenizer == MODELS
     write_tokens(tmp_path / "train", "nanogpt", range(301))
     with pytest.raises(support.UsageError, match="token 300 at position 300") as refusal:
-        opened(tmp_path, MODELS, vocab_size=300)
+        assert opened(tmp_path, MODELS, vocab_size=300).corpora[0].fingerprints
     assert "--vocab-size" not in str(refusal.value)
     write_tokens(tmp_path / "train", "llm.c 1", range(300))
     with pytest.raises(support.UsageError, match="gpt2"):
@@ -289,7 +289,7 @@ def test_files_that_name_two_tokenizers_are_refused_whichever_comes_first(tmp_pa
 def test_the_fingerprint_is_the_one_that_older_runs_recorded(tmp_path):
     text = opened(write(tmp_path / "text", {"a.txt": TEXT}))
     tokens = opened(write(tmp_path / "tokens", {"train.bin": bare(range(50000))}))
-    assert [text.fingerprint, tokens.fingerprint] == [
+    assert [text.corpora[0].fingerprints, tokens.corpora[0].fingerprints] == [
         {"train": "4697 tokens, crc32 46d5252d", "val": "522 tokens, crc32 c974b3a5"},
         {"train": "45000 tokens, crc32 1e0b24f1", "val": "5000 tokens, crc32 75c0c711"},
     ]
@@ -312,7 +312,7 @@ def test_a_token_file_that_changes_under_a_run_is_named(tmp_path, change):
         "deleted": path.unlink,
     }[change]()
     for number in 2, 200:
-        with pytest.raises(support.UsageError, match=r"train\.bin.*resume$"):
+        with pytest.raises(support.UsageError, match=r"train\.bin"), support.one_line_errors():
             windows_of(split, [number], 4)
 
 
@@ -322,7 +322,11 @@ def test_threads_read_thousands_of_shards_with_few_descriptors(tmp_path):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 50, hard))
     try:
-        corpus = opened(write(tmp_path, shards), vocab_size=6000, token_dtype="uint16").corpora[0]
+        corpus = opened(
+            write(tmp_path, shards | {"val.bin": bare(range(9))}),
+            vocab_size=6000,
+            token_dtype="uint16",
+        ).corpora[0]
         split = corpus.train
         orders = [np.random.default_rng(seed).permutation(1349) for seed in range(4)]
         with ThreadPoolExecutor(4) as pool:

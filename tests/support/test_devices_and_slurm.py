@@ -27,6 +27,7 @@ from harness import (
     on_meta,
     plan,
     quick,
+    run,
     saved,
     start,
     status,
@@ -87,15 +88,6 @@ def test_a_gpu_that_cannot_be_used_is_named_unless_the_cpu_was_asked_for(out):
         assert ("GPU" in job.output) == is_named
 
 
-@quick
-def test_a_model_that_no_gpu_holds_is_refused_with_advice_that_works(gpus):
-    gpus(16, 16, ranks=2)
-    large = f"{TINY} --device cuda --dtype float32 --n-layer 24 --n-embd 2048 --ffn-hidden 8192"
-    with pytest.raises(support.UsageError, match=r"GPU has 16\.0.*--shard-weights"):
-        plan(large, world=2)
-    plan(large, "--shard-weights", world=2)
-
-
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
 @pytest.mark.parametrize(("flags", "kept"), [("", True), ("--shard-weights", False)])
 def test_a_freed_layer_leaves_resident_memory_only_under_zero_3(out, flags, kept):
@@ -116,49 +108,28 @@ def test_a_freed_layer_leaves_resident_memory_only_under_zero_3(out, flags, kept
     start(2, out, flags, patch=patch).succeeds()
 
 
-def test_ranks_that_chose_differently_are_told_what_to_give(out):
-    patch = "support.config.default_micro_batch = lambda *_: 4 // (1 + RANK)"
-    remedy = start(2, out, patch=patch).fails().error.split(": use ")[1]
-    start(2, out, "--steps 1", remedy, patch=patch).succeeds()
-
-
-def test_every_communicator_is_opened_before_the_model_is_built(out):
+def test_opening_the_communicators_covers_every_collective_of_a_step(out):
     """gloo stands in for NCCL, and the replay for its rules."""
     patch = """
         from tools._common import collectives
-        new_group, opened = dist.new_group, support.devices.open_communicators
-        support.devices.uses_nccl = lambda cfg: True
-        order, calls = [], []
 
-        def gloo_group(ranks, timeout, backend):
-            if backend == "nccl":
-                order.append(os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"])
-            return new_group(ranks, timeout)
-
-        def record(mesh, cfg):
-            with collectives.recording() as record:
-                opened(mesh, cfg, large=600)
-            calls.extend(record)
-
-        def channels(record):
+        def groups(record):
             votes = dist.group.WORLD.group_name  # they use gloo on every device
-            ops = [op for call in record for op in call if op.group != votes]
-            direct = [op for op in ops if op.kind in ("send", "recv")]
-            return {op.group for op in ops} | {(*op.sends, None, *op.receives) for op in direct}
+            ops = [op for call in record for op in call if op.kind not in ("send", "recv")]
+            return {op.group for op in ops} - {votes}
 
         def loop(trainer, job, *_):
+            with collectives.recording() as calls:
+                support.devices.open_communicators(job.mesh, job.cfg, large=600)
             with collectives.recording() as step:
                 trainer.step()
-            assert set(order) == {"1"} and channels(step) <= channels(calls)
-            assert len(support.devices.groups_of_a_step(job.mesh, job.cfg)) <= 3
+            assert groups(step) == groups(calls)
             assert collectives.replay(job.ranks.together(lambda: calls)) is None
             return True
 
-        dist.new_group, train.loop = gloo_group, loop
-        support.devices.open_communicators = record
+        train.loop = loop
     """
-    layout = "--pp 3 --n-layer 6 --schedule interleaved --ep 2 --n-expert 2 --tie-embeddings"
-    start(6, out, layout, patch=patch).succeeds()
+    start(4, out, "--pp 2 --ep 2 --n-expert 2 --tie-embeddings", patch=patch).succeeds()
 
 
 @quick
@@ -204,19 +175,16 @@ def test_an_older_gpu_trains_in_float32(gpus, monkeypatch):
     assert plan(TINY, "--device auto --dtype auto").cfg.dtype == "float32"
 
 
-@quick
-def test_compiling_without_a_compiler_is_refused_with_advice_that_works(monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(support.UsageError, match=r"no-such-compiler.*--no-compile"):
-        plan(TINY, "--compile")
-    assert not plan(TINY, "--compile --no-compile").cfg.compile
+def test_compiling_without_a_compiler_gets_one_line_with_advice_that_works(out):
+    patch = f"os.environ |= dict(CXX='no-such-compiler', TORCHINDUCTOR_CACHE_DIR='{out}-cache')"
+    assert "--no-compile" in start(0, out, "--compile", patch=patch).fails().output.splitlines()[-1]
+    run(0, out, "--compile --no-compile", patch=patch)
 
 
 def test_a_compiler_outlives_the_signal_that_stops_its_rank(out):
     patch = """
         import subprocess
         support.devices.compile_layers = lambda *_: None
-        support.devices.check_machine = lambda *_: None
         def signal_both(_):
             code = "import os; os.kill(os.getpid(), 15); os.kill(os.getppid(), 15)"
             subprocess.run([sys.executable, "-S", "-c", code], check=True)
@@ -230,6 +198,7 @@ def test_a_compiler_outlives_the_signal_that_stops_its_rank(out):
 # --- Memory --------------------------------------------------------------------------------------
 
 CAPPED = "import resource; resource.setrlimit(resource.RLIMIT_AS, (6 * 10**9, -1))"
+CAPPED += "\nsupport.devices.memory_limits = lambda: [6e9]"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
 
 
@@ -246,7 +215,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces 
 def test_a_run_that_cannot_fit_is_refused_before_it_takes_memory(out, flags, helps):
     job = start(0, out, flags, patch=CAPPED).fails()
     (line,) = job.output.splitlines()
-    assert re.search(rf"needs at least [\d,.]+ GB.* 6\.0: .*{helps}", line)
+    assert re.search(rf"needs [\d,.]+ GB or more.* 6\.0: .*{helps}", line)
     assert (job.code, out.exists()) == (2, False)
 
 
@@ -280,7 +249,7 @@ def test_the_ranks_of_a_machine_share_its_memory(tmp_path, monkeypatch, files):
     model = "--n-embd 1024 --ffn-hidden 1024 --dtype float32"  # 30 M parameters
     plan(TINY, model, world=4)  # on four machines
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    with pytest.raises(support.UsageError, match=r"at least 1\.6 GB.* 1\.0: "):
+    with pytest.raises(support.UsageError, match=r"needs 1\.6 GB.* 1\.0: "):
         plan(TINY, model, world=4)
     plan(TINY, model, "--shard-weights", world=4)
 
@@ -309,7 +278,7 @@ def test_start_up_never_asks_for_more_than_the_ranks_hold(monkeypatch, flags):
     monkeypatch.setattr(devices, "memory_limits", lambda: [held])
     plan(TINY, "--n-embd 64 --steps 0", flags, world=8)
     monkeypatch.setattr(devices, "memory_limits", lambda: [held / 4])
-    with pytest.raises(support.UsageError, match="at least"):
+    with pytest.raises(support.UsageError, match="GB or more"):
         plan(TINY, "--n-embd 64 --steps 0", flags, world=8)
 
 

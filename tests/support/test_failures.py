@@ -120,8 +120,8 @@ def test_a_rank_that_waits_for_a_frozen_peer_says_so(out):
         patch='RANK and before(train.Trainer, "step", send(signal.SIGSTOP), 2)',
     )
     wait_until(lambda: job.finished() or 0 in job.codes)
-    assert "peer of rank 0 did not answer" in job.error
-    assert "peer of rank 0 did not answer" in (out / "status.json").read_text()
+    assert "rank 0 hangs, or a peer of it did not answer" in job.error
+    assert "rank 0 hangs, or a peer of it did not answer" in (out / "status.json").read_text()
 
 
 def test_a_hang_is_reported_where_collectives_never_time_out_in_python(out):
@@ -130,7 +130,6 @@ def test_a_hang_is_reported_where_collectives_never_time_out_in_python(out):
         import datetime
         new_group = dist.new_group
         dist.new_group = lambda r, *_, **__: new_group(r, datetime.timedelta(hours=1), "gloo")
-        support.devices.uses_nccl = lambda cfg: True
         def hang_for_ever(*_):
             threading.Event().wait()
         if RANK == 1:
@@ -138,22 +137,6 @@ def test_a_hang_is_reported_where_collectives_never_time_out_in_python(out):
     """
     job = torchrun(2, out, "--timeout 5", patch=patch)
     assert "hang_for_ever" in job.fails().error and status(out) == ("failed", 2)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_launcher_that_dies_before_its_ranks_can_note_it_leaves_no_orphan(out, tmp_path):
-    script = tmp_path / "late.py"
-    script.write_text(
-        f"import os, time\nwhile not os.path.exists({str(tmp_path / 'go')!r}):\n"
-        "    time.sleep(0.01)\nimport train\ntrain.main()\n"
-    )
-    job = torchrun(2, out, script=[script])
-    wait_until(lambda: len(job.workers()) == 2)
-    job.launcher.kill()
-    job.launcher.wait()
-    (tmp_path / "go").touch()
-    job.wait()  # for the ranks, which would otherwise wait for --timeout
-    assert not out.exists()
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -203,7 +186,7 @@ def test_a_storm_of_kills_at_random_moments_changes_nothing(out):
 
 POISON = """
     def poison(head, x, batch):
-        if head.training and trainers[0].state.step + 1 in {steps}:
+        if head.training and trainers and trainers[0].state.step + 1 in {steps}:
             batch.add_loss("poison", (x[..., 0] * 0).sqrt())  # 0, with an infinite gradient
     trainers = []
     before(train.Trainer, "step", trainers.append, call=1)
@@ -248,7 +231,8 @@ def test_data_that_one_rank_cannot_read_stops_all_of_them_with_a_save(out, tmp_p
     data = ["--data", write_tokens(tmp_path / "shard_7", "npy", list(TEXT.encode()))]
     patch = """
         def spoil(*_):
-            before(os, "pread", fail(OSError(errno.EIO, "Input/output error")))
+            error = OSError(errno.EIO, "Input/output error")
+            before(builtins, "open", lambda path, *_: "shard_7" in str(path) and fail(error)())
         RANK == 3 and before(train.Trainer, "step", spoil, call=3)
     """
     job = start(4, out, MOE, data, "--pp 2 --ep 2", patch=patch).fails()

@@ -6,7 +6,6 @@ import pytest
 
 import support
 from harness import ROOT, TEXT, TINY, calm, on_meta, plan, quick, start, torchrun, words
-from support.config import LIMITS, MOST_EXPERTS, doubts
 
 SHORTEST = len(TEXT) - len(TEXT) * 9 // 10  # split
 
@@ -85,40 +84,22 @@ def test_a_flag_that_contradicts_a_checkpoints_model_is_to_be_left_out(source):
         ("--fsdp", "docs/flags.md"),
         ("run.toml", "--config"),
         ("--steps ten", "--steps"),
-        ("--dropout 1", "below 1"),
-        ("--lr nan", "at least 0"),
+        ("--dropout 1", "to 0.999999"),
+        ("--lr nan", "from 0"),
+        ("--data a --data b", "--data"),
+        ("--min-lr 0.1", "--min-lr 0.001"),
+        ("--steps 4000000000000000000", "lower --steps"),
         ("--data /no/such/file", "/no/such/file"),
         ("--config /no/such.toml", "/no/such.toml"),
-        ("--n-layer 1000 --n-expert 1000", f"limit of {MOST_EXPERTS:,}"),
-    ]
-    + [(f"--{name} {limit + 1}", f"limit of {limit:,}") for name, limit in LIMITS.items()],
+        ("--n-layer 1000 --n-expert 1000", "limit of 131,072"),
+        ("--n-layer 2049", "to 2,048"),
+        ("--n-embd 2000000", "to 1,048,576"),
+        ("--seq-len 20000000", "to 16,777,216"),
+        ("--vocab-size 70000000", "to 67,108,864"),
+    ],
 )
 def test_a_bad_flag_is_named(flags, named):
     assert named in refusal(TINY, flags)
-
-
-def warnings(*flags):
-    return list(doubts(plan(TINY, *flags).cfg, []))
-
-
-@quick
-@pytest.mark.parametrize(
-    ("flags", "remedy"),
-    [
-        ("--steps 10 --warmup-steps 50", "--warmup-steps 1"),
-        ("--min-lr 0.1", "--min-lr 0.001"),
-        ("--n-expert 4 --moe-top-k 1", "--no-moe-norm-gates"),
-        ("--init-from BASE", "--lr 1e-4"),
-    ],
-)
-def test_a_doubtful_setting_gets_one_warning_whose_remedy_ends_it(flags, remedy):
-    flags = flags.replace("BASE", str(calm(0))) if "BASE" in flags else flags
-    (warning,) = warnings(flags)
-    assert warning.endswith(remedy) and warnings(flags, remedy) == []
-
-
-def test_only_rank_0_warns(out):
-    assert start(2, out, "--steps 1").succeeds().output.count("--warmup-steps 0") == 1
 
 
 @quick

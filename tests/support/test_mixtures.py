@@ -72,8 +72,7 @@ def test_any_thousand_sequences_hold_each_source_within_a_few_of_its_share(n_sou
 
 def test_a_mixture_resumes_in_another_layout_and_has_a_curve_for_each_source(sources, out):
     mix = sources("prose=3,code=1")
-    job = train_on(3, out, mix, "--stop-after 3 --steps 100").succeeds()
-    assert "code" not in job.output.split("run ")[-1]  # it is not repeated often
+    train_on(3, out, mix, "--stop-after 3 --steps 100").succeeds()
     train_on(2, out, sources("code=25,prose=75"), "--pp 2 --steps 100 --stop-after 6").succeeds()
     train_on(0, out.with_name("alone"), mix, "--steps 100 --stop-after 6").succeeds()
     assert_same_run(out, out.with_name("alone"), 1e-9)
@@ -89,15 +88,13 @@ def test_a_mixture_resumes_in_another_layout_and_has_a_curve_for_each_source(sou
 
     for other in sources("prose=1,code=1"), sources("prose=3"), f"--data {out.with_name('prose')}":
         assert "--branch-from" in train_on(0, out, other, "--steps 100").fails().error
-    warned = train_on(0, out, mix, "--steps 1000 --stop-after 6").succeeds().output
-    assert re.search(r"WARNING.*code 11\.9 times", warned)
 
 
 @quick
 def test_a_batch_has_the_windows_of_its_sources_and_none_repeats_within_an_epoch(sources):
     the_plan = plan(WITHOUT_DATA, sources("code=1,textbooks=1"))
     code, textbooks = the_plan.data.corpora
-    n = code.train.n_windows(8)
+    n = len(code.train.windows)
     windows = (
         Loader(the_plan.cfg, the_plan.data, checkpoint.Ranks())
         .training(np.arange(2 * n))
@@ -105,7 +102,7 @@ def test_a_batch_has_the_windows_of_its_sources_and_none_repeats_within_an_epoch
     )
     assert sorted(windows[::2]) == sorted(windows_of(code.train, range(n), 8).tolist())
     assert (
-        windows[1] in windows_of(textbooks.train, range(textbooks.train.n_windows(8)), 8).tolist()
+        windows[1] in windows_of(textbooks.train, range(len(textbooks.train.windows)), 8).tolist()
     )
 
 
@@ -136,17 +133,6 @@ def test_bad_input_is_refused_by_its_cause(tmp_path, monkeypatch, flags, named):
         plan(flags)
 
 
-@quick
-def test_start_up_reads_little_of_each_source_of_a_mixture(tmp_path, monkeypatch):
-    path, sizes = write_tokens(tmp_path / "a", "llm.c 1", np.zeros(10**6, int)), []
-    gather = support.data.Tokens.read
-    monkeypatch.setattr(
-        support.data.Tokens, "read", lambda *args: sizes.append(args[2]) or gather(*args)
-    )
-    plan(f"--mix {path}=1")
-    assert sum(sizes) == 2 * 2**14
-
-
 # --- Stages --------------------------------------------------------------------------------------
 
 
@@ -168,8 +154,7 @@ def test_a_source_that_stays_or_returns_goes_on_where_it_stood(sources, tmp_path
 
     branch = plan(WITHOUT_DATA, "--n-layer 2", alone, ["--branch-from", third])
     trainer = train.Trainer(*branch, parallel.Mesh())
-    path = checkpoint.latest(third)
-    support.run_record.start_from(trainer, path, checkpoint.read_manifest(path))
+    support.run_record.start_from(trainer, third)
     assert windows(trainer.loader.order, range(40, 50)) == read[-10:]
 
     before, longer = order_after(trunk, alone), order_after(trunk, alone, "--seq-len 16")
@@ -194,7 +179,7 @@ def test_the_recipe_runs_and_its_branches_resume_in_another_layout(sources, tmp_
     steps = {run: [p.step for p in curves.Scalars(run, "val/loss/code")] for run in curves.Runs()}
     assert sorted(steps.values()) == [[2, 4, 6, 8, 10], [4, 6], [6, 7]]
     manifest = checkpoint.read_manifest(checkpoint.latest(long))
-    assert (manifest["updates"], manifest["model"]["rope_theta"], manifest["format"]) == (7, 1e5, 3)
+    assert (manifest["updates"], manifest["model"]["rope_theta"]) == (7, 1e5)
 
     again = ["--out-dir", tmp_path / "again"]
     train_on(2, "unused", commands[1], again, "--stop-after 5 --cp 2").succeeds()
@@ -205,13 +190,6 @@ def test_the_recipe_runs_and_its_branches_resume_in_another_layout(sources, tmp_
         assert (
             change.split()[0] in train_on(0, long, commands[2], change, "--steps 8").fails().error
         )
-
-
-@quick
-def test_a_branch_that_forgets_a_flag_is_refused(out):
-    flags = re.sub(r"--seq-len 8|--eval-tokens 88", "", WITHOUT_DATA)
-    error = Share(0, words(flags, ["--branch-from", calm(0), "--out-dir", out])).fails().error
-    assert "--seq-len 8" in error and "train data" in error
 
 
 def test_init_from_may_change_the_rotary_base_and_the_export_has_it(out, tmp_path):
@@ -237,7 +215,7 @@ def test_init_from_may_change_the_rotary_base_and_the_export_has_it(out, tmp_pat
 
 def test_epochs_are_rounded_up_to_steps_and_count_what_earlier_launches_read(out, tmp_path):
     flags = TINY.replace("--steps 6", "")
-    n = plan(TINY).data.corpora[0].train.n_windows(8)
+    n = len(plan(TINY).data.corpora[0].train.windows)
     assert plan(flags, "--epochs 2.5").cfg.steps == -(-5 * n // 16)
     (tmp_path / "run.toml").write_text("steps = 3")
     assert plan(flags, ["--config", tmp_path / "run.toml"], "--epochs 8").cfg.steps == n

@@ -152,9 +152,9 @@ def test_a_format_1_checkpoint_still_loads_and_resumes(out):
 @quick
 def test_a_newer_format_is_refused_by_name(out):
     manifest = checkpoint.latest(shutil.copytree(calm(0, MOE), out)) / "manifest.json"
-    newer = json.loads(manifest.read_text()) | {"format": 4}
+    newer = json.loads(manifest.read_text()) | {"format": 99}
     manifest.write_text(json.dumps(newer | {"crc32": checkpoint._checksum_of_manifest(newer)}))
-    assert "format 4" in start(0, out, MOE).fails().error
+    assert "format 99" in start(0, out, MOE).fails().error
     assert saved(out) == [6]
 
 
@@ -183,7 +183,7 @@ DAMAGE = {
     "broken manifest": lambda path: os.truncate(path / "manifest.json", 100),
     "missing manifest": lambda path: (path / "manifest.json").unlink(),
     "changed format": lambda path: (path / "manifest.json").write_text(
-        (path / "manifest.json").read_text().replace('"format": 3', '"format": 1')
+        (path / "manifest.json").read_text().replace('"format": 4', '"format": 1')
     ),
     "changed counter": lambda path: flip_a_bit(
         path / "manifest.json", (path / "manifest.json").read_text().index('"step": ') + 8

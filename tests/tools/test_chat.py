@@ -98,7 +98,7 @@ def opened(path, seq_len, inherited=None, **flags):
 
 
 def everything(split, seq_len):
-    numbers = range(split.n_windows(seq_len))
+    numbers = range(len(split.windows))
     return windows_of(split, numbers, seq_len), scored_of(split, numbers, seq_len)
 
 
@@ -175,11 +175,22 @@ def test_packing_keeps_each_conversation_in_one_window_and_counts_what_it_cuts(t
     talks = [("A", "B"), ("C", "DDDDD"), ("E", "F" * 11), ("G", "H" * 12), ("I" * 13, "J")]
     talks += [("K", "L"), ("M", "N" * 6), ("O", "P")]
     flags = "--seq-len 16 --shard-tokens 40 --val-tokens 16"
+    with pytest.raises(support.UsageError, match=r"2 of 8 conversations.*use --seq-len 18"):
+        prepared(tmp_path, [talk(*pair) for pair in talks], flags)
+    talks[5:5] = [("Q", "R" * 11)] * 12  # so that a tenth is cut
     folder = prepared(tmp_path, [talk(*pair) for pair in talks], flags)
     report = capsys.readouterr().out
     assert "cut to 16 tokens: 1 (first at " in report and "chat.jsonl, line 4" in report
     assert "no answer begins within --seq-len: 1" in report and "chat.jsonl, line 5" in report
-    expected = [["B.", "DDDDD."], ["F" * 11 + "."], ["H" * 12], ["L."], ["NNNNNN."], ["P."]]
+    expected = [
+        ["B.", "DDDDD."],
+        ["F" * 11 + "."],
+        ["H" * 12],
+        *[["R" * 11 + "."]] * 12,
+        ["L."],
+        ["NNNNNN."],
+        ["P."],
+    ]
 
     def found(*splits):
         pairs = [pair for split in splits for pair in zip(*everything(split, 16), strict=True)]
@@ -188,13 +199,13 @@ def test_packing_keeps_each_conversation_in_one_window_and_counts_what_it_cuts(t
 
     data = opened(folder, 16)
     assert (found(data.corpora[0].train), found(data.corpora[0].val)) == (
-        expected[:5],
-        expected[5:],
+        expected[:-1],
+        expected[-1:],
     )
     assert found(*opened(folder / "train_00000.npy", 16).corpora[0][2:4]) == expected[:2]
     for name in "ab":
         shutil.copytree(folder, tmp_path / "both" / name)
-    assert found(opened(tmp_path / "both", 16).corpora[0].train) == expected[:5] * 2
+    assert found(opened(tmp_path / "both", 16).corpora[0].train) == expected[:-1] * 2
     for other in 8, 17, 32:
         with pytest.raises(support.UsageError, match=f"--seq-len 16, not {other}"):
             opened(folder, other)
@@ -207,7 +218,7 @@ def test_packing_keeps_each_conversation_in_one_window_and_counts_what_it_cuts(t
 def test_without_a_length_conversations_lie_end_to_end_and_parquet_gives_the_same(tmp_path):
     tokenizer = chat_tokenizer(tmp_path / "bpe", "llama")
     conversations = [CALL, ECHO, talk("a", "b")] * 5
-    data = opened(prepared(tmp_path, conversations), 1)
+    data = opened(prepared(tmp_path, conversations), 99)
     tokens = [tokenizer.apply_chat_template(c, return_dict=False) for c in conversations]
     assert (
         data.corpora[0].train.read(0, data.corpora[0].train.length)["token"].tolist()
@@ -220,18 +231,18 @@ def test_without_a_length_conversations_lie_end_to_end_and_parquet_gives_the_sam
     table = pyarrow.Table.from_pylist([{"messages": c, "text": "x"} for c in conversations])
     pyarrow.parquet.write_table(table, tmp_path / "chat.parquet")
     again = prepare_here(tmp_path, [tmp_path / "chat.parquet"], "--text-key messages", out="again")
-    assert opened(again, 1).fingerprint == data.fingerprint
+    assert opened(again, 99).corpora[0].fingerprints == data.corpora[0].fingerprints
 
 
 @quick
 def test_the_marks_are_part_of_the_fingerprint_and_cannot_pass_for_tokens(tmp_path):
     chat_tokenizer(tmp_path / "bpe", "short")
-    first = opened(prepared(tmp_path, [talk("a", "b", "c", "d")] * 9), 4)
-    second = opened(prepared(tmp_path, [WEIGHTS] * 9, out="other"), 4)
+    first = opened(prepared(tmp_path, [talk("a", "b", "c", "d")] * 9), 12)
+    second = opened(prepared(tmp_path, [WEIGHTS] * 9, out="other"), 12)
     assert (
-        everything(first.corpora[0].train, 4)[0] == everything(second.corpora[0].train, 4)[0]
+        everything(first.corpora[0].train, 12)[0] == everything(second.corpora[0].train, 12)[0]
     ).all()
-    assert first.fingerprint["train"] != second.fingerprint["train"]
+    assert first.corpora[0].train.fingerprint != second.corpora[0].train.fingerprint
     assert np.load(tmp_path / "tokens/train_00000.npy").dtype.kind not in "iu"
     (tmp_path / "a.txt").write_text(TEXT)
     with pytest.raises(support.UsageError, match="--seq-len packs conversations"):
@@ -244,7 +255,7 @@ def test_a_base_model_takes_on_the_template_and_the_end_of_turn_of_its_chat_data
     chat_tokenizer(tmp_path / "base", "none")
     (tmp_path / "base/chat_template.jinja").write_text(TEMPLATES["no end"])
     base = tokenizing.find(str(tmp_path / "base"))
-    record = opened(prepared(tmp_path, [ECHO] * 9), 4, base).tokenizer
+    record = opened(prepared(tmp_path, [ECHO] * 9), 99, base).tokenizer
     assert tokenizing.chat_tokenizer(record).chat_template == TEMPLATES["chatml"]
     assert record.about["end_of_text"] == SPECIAL.index("</turn>")
 
@@ -257,26 +268,23 @@ SHAPE = f"--vocab-size 290 --seq-len {LENGTH}"
 
 @pytest.fixture(scope="module")
 def uneven(tmp_path_factory):
-    """Long questions and answers of every length, end to end. Step 3 has no scored token, and in
-    other steps some windows have none."""
+    """Questions and answers of many lengths, prepared without --seq-len. Step 3 has no scored
+    token."""
     folder = tmp_path_factory.mktemp("chat")
     chat_tokenizer(folder / "bpe", "short")
-    lines = TEXT.splitlines()
-    talks = [
-        talk(" ".join(lines[n : n + n % 4]), " ".join(lines)[: 3 ** (n % 5)]) for n in range(40)
-    ]
-    data = prepared(folder, talks, "--val-tokens 200")
-    shard = np.load(data / "train_00000.npy")
-    for number in support.data.shuffled(np.arange(16, 24), (len(shard) - 1) // LENGTH, seed=0):
-        shard["scored"][number * LENGTH + 1 : (number + 1) * LENGTH + 1] = False
+    talks = [talk("ABCD"[: 1 + n % 4], "KLMNOPQR"[n % 3 :][: 1 + n * n % 7]) for n in range(99)]
+    data = prepared(folder, talks, "--val-tokens 100")
+    shard, starts = np.load(data / "train_00000.npy"), opened(data, LENGTH).corpora[0].train.windows
+    for number in support.data.shuffled(np.arange(16, 24), len(starts), seed=0):
+        shard["scored"][starts[number] : [*starts, None][number + 1]] = False
     np.save(data / "train_00000.npy", shard)
     counts = batch(opened(data, LENGTH).corpora[0].train, range(48))[1].sum(1).reshape(6, 8)
-    assert not counts[2].any() and counts.max() == LENGTH and counts[0].min() == 0 < counts[0].max()
+    assert not counts[2].any() and counts[0].min() < counts[0].max()
     return data
 
 
 def batch(split, samples):
-    order = support.data.shuffled(np.array(samples), split.n_windows(LENGTH), seed=0).tolist()
+    order = support.data.shuffled(np.array(samples), len(split.windows), seed=0).tolist()
     return (
         windows_of(split, order, LENGTH),
         scored_of(split, order, LENGTH),
@@ -302,8 +310,10 @@ def test_the_losses_are_those_of_transformers_on_each_conversation_alone(uneven,
         total = 0
         for tokens, mask, edges in zip(torch.from_numpy(windows), scored, starts, strict=True):
             for low, high in itertools.pairwise([0, *edges, len(mask)]):
-                logits = theirs(tokens[None, low:high]).logits[0]
-                losses = F.cross_entropy(logits, tokens[low + 1 : high + 1], reduction="none")
+                logits = theirs(tokens[None, low:high].relu()).logits[0]
+                losses = F.cross_entropy(
+                    logits, tokens[low + 1 : high + 1].relu(), reduction="none"
+                )
                 total = total + losses[mask[low:high].copy()].sum()
         return total / max(1, scored.sum())
 
@@ -317,15 +327,13 @@ def test_the_losses_are_those_of_transformers_on_each_conversation_alone(uneven,
         assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)  # float32, after Adam
         optimizer.step()
         optimizer.zero_grad()
-    starts = starts_of(data.corpora[0].val, range(data.corpora[0].val.n_windows(LENGTH)), LENGTH)
+    starts = starts_of(data.corpora[0].val, range(len(data.corpora[0].val.windows)), LENGTH)
     expected = their_loss(*everything(data.corpora[0].val, LENGTH), starts).item()
     evaluate._evaluate(
         words([out, "--data", uneven / "val_00000.npy", "--json", tmp_path / "loss.json"])
     )
     whole = np.load(uneven / "val_00000.npy")
-    edges = sorted(
-        {*np.flatnonzero(whole["first"][1:]) + 1, *range(LENGTH, len(whole) - 1, LENGTH)}
-    )
+    edges = (np.flatnonzero(whole["first"][1:]) + 1).tolist()
     of_all = their_loss(whole["token"][None].astype(int), whole["scored"][None, 1:], [edges]).item()
     assert json.loads((tmp_path / "loss.json").read_text())["loss"] == pytest.approx(
         of_all, abs=1e-4
@@ -363,16 +371,19 @@ def test_a_conversation_begins_where_the_record_says_and_not_after_each_turn(tmp
     assert starts_of(data.corpora[0].train, [0], 3 * n + 2) == [[n, 2 * n]]
 
 
-def test_an_older_folder_trains_as_it_did_with_a_warning(out):
+def test_an_older_folder_serves_its_own_run_and_no_other(out):
     """Release c44b20c prepared it, and recorded these losses."""
     fixture = ROOT / "tests/fixtures/release_2"
     expected = json.loads((fixture / "chat.json").read_text())
-    job = start(0, out, expected["flags"], ["--data", fixture / "chat"]).succeeds()
-    assert metrics(out) == [pytest.approx(line, rel=1e-9) for line in expected["metrics"]]
+    flags = words(expected["flags"], ["--data", fixture / "chat"])
+    assert "tools.prepare again" in start(0, out, flags).fails().error
+    as_then = f"""
+        open_data, old = support.run_record.open_data, {{"data": {expected["data"]}}}
+        support.run_record.open_data = lambda *args: open_data(*args[:2], old)
+    """
+    run(0, out, flags, "--stop-after 1", patch=as_then)
+    assert metrics(run(0, out, flags)) == [pytest.approx(x, rel=1e-9) for x in expected["metrics"]]
     assert checkpoint.read_manifest(checkpoint.latest(out))["data"] == expected["data"]
-    assert "tools.prepare again" in job.output
-    with pytest.raises(support.UsageError, match=r"tools\.prepare"):
-        plan(TINY, expected["flags"], ["--data", fixture / "chat"], "--mask-documents")
 
 
 def test_text_and_chat_mix_and_give_the_same_bits_in_another_layout(uneven, tmp_path, out):
@@ -399,12 +410,4 @@ def test_text_and_chat_mix_and_give_the_same_bits_in_another_layout(uneven, tmp_
         plan(flags).data.tokenizer.about
         == plan(TINY, SHAPE, ["--data", uneven]).data.tokenizer.about
     )
-    assert checkpoint.read_manifest(checkpoint.latest(out))["format"] == 3
-
-
-def test_an_evaluation_in_which_nothing_is_scored_logs_no_loss_and_says_what_helps(tmp_path, out):
-    chat_tokenizer(tmp_path / "bpe", "short")
-    data = ["--data", prepared(tmp_path, [talk(TEXT[:200], "a")] * 20)]
-    job = start(0, out, SHAPE, data, "--eval-tokens 16 --steps 2").succeeds()
-    assert "--eval-tokens" in job.output and not any("val_loss" in line for line in metrics(out))
-    assert metrics(run(0, out, SHAPE, data, "--eval-tokens 0 --steps 2"))[-1]["val_loss"] > 0
+    assert checkpoint.read_manifest(checkpoint.latest(out))["format"] == checkpoint.FORMAT

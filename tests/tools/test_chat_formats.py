@@ -206,7 +206,8 @@ def test_the_report_shows_the_first_conversation_with_its_loss_mask(read, capsys
 
 def test_text_key_reads_its_field_and_warns_if_that_drops_the_prompt(read, capsys):
     assert read({"messages": json.dumps([ASK, ANSWER])}, "--text-key messages") == PLAIN
-    assert read({"instruction": "Q", "output": "A", "text": "Q A"}) == "Q A</t>"
+    both = {"instruction": "Q", "output": "A", "text": "Q A"}
+    assert (read(both), read(both, "--text-key text")) == (PLAIN, "Q A</t>")
     assert "warning" not in capsys.readouterr().err
     assert read({"instruction": "Q", "output": "A"}, "--text-key output") == "A</t>"
     assert "'instruction'" in capsys.readouterr().err
@@ -222,7 +223,7 @@ def test_text_key_is_not_ignored_for_a_table(read, tmp_path):
 
 def test_the_advised_seq_len_works(read):
     record = {"messages": [ASK, ANSWER]}
-    with pytest.raises(support.UsageError, match="raise --seq-len") as error:
+    with pytest.raises(support.UsageError, match="use --seq-len") as error:
         read(record, "--seq-len 2")
     assert read(record, ["--seq-len", str(error.value).split()[-1]]) == PLAIN
 

@@ -62,17 +62,18 @@ def test_the_command_gives_the_runs_own_validation_loss_and_leaves_the_run_alone
 
 
 @quick
-def test_no_file_is_held_out_for_its_name(tmp_path):
+def test_of_a_folder_only_what_is_held_out_counts(tmp_path):
     for number, name in enumerate(["test", "train", "val"]):
         write_tokens(tmp_path / f"{name}_0", "npy", TOKENS[20 * number :][:20])
     loss = result_of(tmp_path, ["--data", tmp_path])["loss"]
-    assert loss == pytest.approx(mean_loss(TOKENS[:60], 8), rel=1e-9)
-    twice = [tmp_path / "val_0.npy"] * 2
+    assert loss == pytest.approx(mean_loss(TOKENS[40:60], 8), rel=1e-9)
+    twice = [tmp_path / "train_0.npy"] * 2
     assert result_of(tmp_path, ["--data", *twice])["tokens"] == 19
 
 
 def write_chat(folder, scored, seq_len):
-    entries = np.array(list(zip(TOKENS, scored, strict=False)), marked("<u2", first=False))
+    """Conversations of six tokens."""
+    entries = np.array([(TOKENS[i], x, i % 6 == 0) for i, x in enumerate(scored)], marked("<u2"))
     np.save(folder / "val_0.npy", entries)
     record = {"tokenizer": {"kind": "bytes", "size": 256}, "shards": [], "seq_len": seq_len}
     (folder / "dataset.json").write_text(json.dumps(record))
@@ -85,13 +86,13 @@ def test_of_chat_data_only_the_answers_count(tmp_path, packed):
     write_chat(tmp_path, scored, packed)
     result = result_of(tmp_path, ["--data", tmp_path])
     assert result["tokens"] == sum(scored)
-    assert result["loss"] == pytest.approx(mean_loss(TOKENS[:30], packed or 8, scored), rel=1e-9)
+    assert result["loss"] == pytest.approx(mean_loss(TOKENS[:30], 6, scored), rel=1e-9)
 
 
 @quick
 def test_the_result_is_never_written_over_an_input(tmp_path):
     (data := tmp_path / "data").mkdir()
-    write_chat(data, [True] * 12, None)
+    write_chat(data, [False, *[True] * 5] * 2, None)
     (tmp_path / "link").symlink_to(data / "val_0.npy")
     run = shutil.copytree(calm(2, MOE), tmp_path / "run")
     manifest = checkpoint.latest(run) / "manifest.json"
@@ -102,7 +103,7 @@ def test_the_result_is_never_written_over_an_input(tmp_path):
     assert contents(tmp_path) == untouched
     (data / "result.json").write_text("an older result")
     evaluate._evaluate(words([run, "--data", data, "--json", data / "result.json"]))
-    assert json.loads((data / "result.json").read_text())["tokens"] == 11
+    assert json.loads((data / "result.json").read_text())["tokens"] == 10
 
 
 @quick

@@ -118,7 +118,7 @@ def test_a_model_goes_in_and_out_with_its_logits_and_its_config(tmp_path, name, 
     theirs.save_pretrained(tmp_path / "theirs", max_shard_size="1GB" if name == "llama" else "30KB")
     hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
     assert_same_logits(theirs, tmp_path / "ours")
-    assert checkpoint.verify(checkpoint.locate(tmp_path / "ours"))["format"] == checkpoint.FORMAT
+    assert checkpoint.verify(checkpoint.latest(tmp_path / "ours"))["format"] == checkpoint.FORMAT
 
     hf.export_model(tmp_path / "ours", tmp_path / "back", shard_mb=0.03)
     assert len({file.stat().st_mode for file in (tmp_path / "back").iterdir()}) == 1
@@ -194,7 +194,7 @@ def test_training_in_any_layout_gives_the_losses_of_transformers_with_adamw(
         plan(flags).data.corpora[0].train,
     )
     for step, line in enumerate(metrics(out)[1:]):
-        order = support.data.shuffled(4 * step + np.arange(4), tokens.n_windows(16), seed=0)
+        order = support.data.shuffled(4 * step + np.arange(4), len(tokens.windows), seed=0)
         windows = torch.from_numpy(windows_of(tokens, order.tolist(), 16))
         loss = theirs(windows, labels=windows).loss
         loss.backward()
@@ -293,10 +293,10 @@ def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        (dict(qk_norm=True, qkv_bias=True), "qwen2, cannot have qk_norm"),
-        (dict(n_expert=4, qkv_bias=True), "qkv_bias"),
-        (dict(n_expert=4, moe_every=2), "moe_every"),
-        (dict(n_expert=4, moe_norm_gates=False), "moe_norm_gates"),
+        (dict(qk_norm=True, qkv_bias=True), "--no-qk-norm to export as qwen2"),
+        (dict(n_expert=4, qkv_bias=True), "--no-qkv-bias"),
+        (dict(n_expert=4, moe_every=2), "--moe-every 1"),
+        (dict(n_expert=4, moe_norm_gates=False), " --moe-norm-gates"),
     ],
 )
 def test_a_shape_that_no_family_has_is_refused_by_name(fields, named):
@@ -310,7 +310,7 @@ def test_a_field_added_to_the_config_is_refused_where_it_changes_the_model(monke
     edited = dataclasses.make_dataclass("Edited", field, bases=(model.ModelConfig,), frozen=True)
     monkeypatch.setattr(_families, "ModelConfig", edited)
     assert _families.write_config(edited(9, 2, 2, 2, 8, 8), None)["model_type"] == "llama"
-    with pytest.raises(support.UsageError, match="soft_cap"):
+    with pytest.raises(support.UsageError, match="--soft-cap"):
         _families.write_config(edited(9, 2, 2, 2, 8, 8, soft_cap=30.0), None)
 
 
@@ -387,15 +387,16 @@ def test_the_export_declares_the_end_token_that_the_data_had(tmp_path, out):
 
 @quick
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
-def test_a_tokenizer_that_like_gpt2s_declares_nothing_is_exported_whole(tmp_path, name, capsys):
+def test_a_tokenizer_that_like_gpt2s_declares_nothing_is_exported_whole(tmp_path, name):
     bpe = new_tokenizer(tmp_path / "theirs", 280)
     (tmp_path / "theirs/tokenizer_config.json").write_text('{"model_max_length": 1024}')
     imported(tmp_path, name, eos_token_id=None)
+    if name == "qwen2":  # for which AutoTokenizer splits text in Qwen's way, whatever the files say
+        with pytest.raises(support.UsageError, match="other tokens"):
+            hf.export_model(tmp_path / "ours", tmp_path / "back")
+        return
     hf.export_model(tmp_path / "ours", tmp_path / "back")
-    advised = "PreTrainedTokenizerFast" in capsys.readouterr().err
-    assert advised == (name == "qwen2")
-    kind = transformers.PreTrainedTokenizerFast if advised else transformers.AutoTokenizer
-    tokenizer = kind.from_pretrained(tmp_path / "back")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "back")
     assert (tokenizer.eos_token, len(tokenizer)) == ("<|endoftext|>", 280)
     assert tokenizer(TEXT).input_ids == bpe.encode(TEXT).ids
     assert load(tmp_path / "back").generation_config.eos_token_id == 0

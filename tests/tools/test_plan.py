@@ -42,7 +42,7 @@ MEASURE = """
 import datetime
 from tools._common import tensor_counter
 
-support.devices.connect(datetime.timedelta(seconds=240))
+support.devices.connect(240)
 peaks = []
 for flags in RUNS:
     plan = support.run_record.resolve(support.config.parse_flags(flags.split()), 4)
@@ -236,7 +236,7 @@ def test_a_search_gives_up_speed_for_room_and_then_asks_for_ranks(capsys):
         ("--gpu H100 --data /no/such/tokens", "--vocab-size"),
         ("--gpu H100 --ranks 2 --tp 4", "multiple of 4"),
         ("--gpu H100 --ranks 3 --pp 2", "multiple of 2"),
-        ("--gpu H100 --n-layer 1000000", "limit"),
+        ("--gpu H100 --n-layer 1000000", "to 2,048"),
         ("--gpu H100 --global-batch-size 1000000000", "--global-batch-size"),
     ],
 )

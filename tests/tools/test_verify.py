@@ -1,5 +1,6 @@
 """tools.verify passes what is right, and names what is wrong."""
 
+import json
 import re
 
 import pytest
@@ -46,7 +47,7 @@ TRAPS = {
                 batch.per_target = batch.per_target / len(batches)
         before(parallel.Pipeline, "run", divide)
         """,
-        "gradient of embedding",
+        "gradient of head",
     ),
     "expert gradients doubled": (
         f"{MOE} --ep 2",
@@ -57,12 +58,12 @@ TRAPS = {
                     share.grad.mul_(1 if share.shard.role == "router" else 2)
         before(parallel.DataParallel, "finish_sums", double)
         """,
-        "gradient of layers.0.experts.0.gate",
+        "gradient of layers.1.experts.3.down.*so is the gradient of final_norm",
     ),
     "norm gradients not summed over tp": (
         "--tp 2",
         EDIT_MESH.format("of_whole=mesh.of_split"),
-        "gradient of layers.0.attention_norm",
+        "gradient of final_norm.*so is the gradient of head",
     ),
     "tied embeddings not summed over stages": (
         "--pp 2 --tie-embeddings",
@@ -87,7 +88,7 @@ TRAPS = {
             return y, 0 if block.setup.mesh.pp.rank < block.setup.mesh.pp.size - 1 else loss
         model.Block.__call__ = lossy
         """,
-        "gradient of embedding",
+        "gradient of layers.0.experts.router",
     ),
     "a layer on no stage": (
         "--pp 2 --n-layer 3",
@@ -95,7 +96,7 @@ TRAPS = {
         split = parallel.split_evenly
         parallel.split_evenly = lambda n, parts: split(n // parts * parts if n == 3 else n, parts)
         """,
-        "gradient of embedding",
+        "gradient of head",
     ),
     "updated weights not gathered": (
         "",
@@ -114,12 +115,12 @@ TRAPS = {
         angles = model._rotary_angles
         model._rotary_angles = lambda cfg, positions: angles(cfg, torch.arange(len(positions)))
         """,
-        "gradient of embedding",
+        "gradient of head",
     ),
     "a sharded gradient that keeps only its last micro-batch": (
         "--shard-weights --micro-batch-size 2",
         'before(parallel.Bucket, "start_sum_over_sharers", lambda b: b.zero3 and b.zero_grad())',
-        "gradient of embedding",
+        "gradient of head",
     ),
     "a crossed send": (
         "--pp 2",
@@ -134,7 +135,7 @@ TRAPS = {
             return events
         parallel._program = sends_first
         """,
-        "deadlock: rank 0 waits in send to rank 1.*rank 1 waits in send to rank 0",
+        "rank 0 waits in send.*F of chunk 1, micro-batch 2.*rank 1 waits in send.*B of chunk 0",
     ),
 }
 
@@ -217,7 +218,7 @@ def test_verify_runs_from_the_end_of_a_warm_up():
 
 def test_a_batch_in_which_nothing_is_scored_raises_no_false_alarm():
     patch = """
-        before(support.data.Sequences, "of", lambda rows, _: rows["scored"].fill(False))
+        before(support.data.Sequences, "of", lambda rows, _: [x["scored"].fill(0) for x in rows])
     """
     verify(2, "--n-expert 2 --ep 2", patch=patch).succeeds()
 
@@ -227,3 +228,42 @@ def test_the_reference_counts_as_one_rank_in_the_machines_memory(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setattr(devices, "memory_limits", lambda: [3e6])
     assert plan(TINY, world=1).cfg.tp == 1
+
+
+RING = """
+    def ring(attention, x, batch):
+        cp, theirs = attention.setup.mesh.cp, torch.empty(1000)
+        ways = (dist.isend, torch.zeros(1000), 1), (dist.irecv, theirs, -1)
+        if cp.size == 1:
+            return
+        ops = [dist.P2POp(f, y, group=cp.handle, group_peer=(cp.rank + n) % 2) for f, y, n in ways]
+        for work in dist.batch_isend_irecv(ops):
+            work.wait()
+    before(model.Attention, "forward", ring)
+"""
+
+
+def test_a_ring_of_sends_counts_on_its_own_axis_in_verify_and_in_the_trace(out):
+    def sent(patch):
+        output = verify(0, "--ranks 2 --cp 2", patch=patch).succeeds().output
+        argv = words(TINY, "--n-layer 2 --ranks 2 --cp 2 --out-dir", [out])
+        Share(0, argv, patch, entry="tools.trace").succeeds()
+        axes = json.loads((out / "trace.json").read_text())["otherData"]["axes"]
+        assert "pp" not in axes and " pp " not in output
+        return int(re.search(r" cp ([\d,]+),", output)[1].replace(",", "")), axes["cp"]["bytes"]
+
+    assert [a - b for a, b in zip(sent(RING), sent(None), strict=True)] == [2 * 2 * 4000] * 2
+
+
+def test_with_ranks_a_crash_is_one_traceback_and_a_hang_says_who_waits():
+    crash = 'before(train.Trainer, "step", lambda *_: dist.get_rank() and 1 / 0)'
+    job = verify(0, "--ranks 2", patch=crash).fails()
+    assert job.output.count("Traceback") == 1 and "ZeroDivisionError" in job.output
+    hang = """
+        from tools._common import launcher
+        launcher.run.__defaults__ = 600, 1
+        before(train.Trainer, "step", lambda *_: dist.get_rank() and threading.Event().wait())
+    """
+    (line,) = verify(0, "--ranks 2", patch=hang).fails().output.splitlines()
+    assert re.search(r"rank 0 waits at .*; rank 1 waits at patched\.py", line)
+    assert verify(0, "--ranks 3 --tp 2").wait().code == 2

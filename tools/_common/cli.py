@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import checkpoint
-from support import UsageError, config, run_and_exit, user_errors
+from support import UsageError, config, one_line_errors, run_and_exit
 
 
 class Parser(config.Parser):
@@ -37,17 +37,24 @@ def within(kind: type, least: float, below: float = 2**63) -> Callable[[str], An
     return number
 
 
+def path(word: str) -> Path:
+    """For `type=`. A shell leaves a ~ as it is after a `=`, and in quotes."""
+    return Path(word).expanduser()
+
+
 def new_file(word: str) -> Path:
     """For `type=`: a file that is written at the end, when a refusal would waste the work."""
-    if (path := Path(word)).is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{path} is no file in a folder that exists")
-    return path
+    if path(word).is_dir() or not path(word).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{word} is no file in a folder that exists")
+    return path(word)
 
 
 def as_flags(settings: dict[str, Any]) -> list[str]:
-    """A switch among them has to be on."""
-    pairs = ((config.dashed(name), value) for name, value in settings.items())
-    return [word for flag, x in pairs for word in ([flag] if x is True else [flag, str(x)])]
+    words = []
+    for name, value in settings.items():
+        words.append(config.dashed(f"no_{name}" if value is False else name))
+        words += [] if isinstance(value, bool) else [str(value)]
+    return words
 
 
 def run(task: Callable[[], None]) -> NoReturn:
@@ -58,7 +65,7 @@ def run(task: Callable[[], None]) -> NoReturn:
         if isinstance(sys.stdout, io.TextIOWrapper):  # we quote data, which it may not encode
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            with user_errors(), contextlib.suppress(BrokenPipeError):  # as in `| head`
+            with one_line_errors(), contextlib.suppress(BrokenPipeError):  # as in `| head`
                 task()
         except KeyboardInterrupt:
             print("\ninterrupted", file=sys.stderr)

@@ -36,7 +36,7 @@ _METHODS = {
     getattr(parallel.Group, f"start_{name}").__code__: name
     for name in ("all_reduce", "all_to_all", "all_gather", "reduce_scatter")
 }
-_LIBRARIES = (__file__, parallel.__file__, str(Path(torch.__file__).parent))
+_LIBRARIES = __file__, str(Path(torch.__file__).parent), contextlib.__file__, threading.__file__
 
 
 class Op(NamedTuple):
@@ -66,7 +66,7 @@ class Op(NamedTuple):
         ranks = sorted(self.sends | self.receives)
         peers = {"send": f"to rank {ranks[0]}", "recv": f"from rank {ranks[0]}"}
         whom = peers.get(self.kind, f"of ranks {ranks}")
-        return f"{self.kind} {whom} on {self.axis} {self.where}"
+        return f"{self.meaning or self.kind} {whom} on {self.axis} {self.where}"
 
 
 Record = list[list[Op]]  # one entry for each call; only batch_isend_irecv has several operations
@@ -75,7 +75,8 @@ Record = list[list[Op]]  # one entry for each call; only batch_isend_irecv has s
 Watch = Callable[[str, Op], AbstractContextManager]
 
 
-def _describe(kind: str, call: dict[str, Any]) -> Op:
+def _describe(kind: str, call: dict[str, Any], mesh: parallel.Mesh, event: Any) -> Op:
+    """`event` is the action or the transfer that the pipeline is at, if any."""
     group: Any = call.get("group") or dist.group.WORLD
     members = dist.get_process_group_ranks(group)
     tensors = [value for value in call.values() if isinstance(value, torch.Tensor)]
@@ -100,43 +101,66 @@ def _describe(kind: str, call: dict[str, Any]) -> Op:
     is_main = in_backward or threading.current_thread() is threading.main_thread()
     flaws = ["uses a tag"] * bool(call.get("tag")) + ["comes from a second thread"] * (not is_main)
     flaws += ["has a buffer that is not contiguous"] * any(not x.is_contiguous() for x in tensors)
-    (meaning, axis, where), dtype = _origin(kind), str(tensors[0].dtype) if tensors else ""
-    flaw = " and ".join(flaws)
-    return Op(kind, axis, group.group_name, dtype, sends, receives, flaw, where, meaning)
+    meaning, axis, where = origin(inspect.currentframe())
+    axes = (x for x in (mesh.pp, mesh.cp, mesh.tp, mesh.dp, mesh.ep) if x.handle is group)
+    axis = axis or next((each.name for each in axes), "world")  # for a direct call to torch
+    if action := getattr(event, "needed_by", event):
+        where += f", for the {action.kind} of chunk {action.chunk}, micro-batch {action.micro}"
+    flaw, dtype = " and ".join(flaws), str(tensors[0].dtype) if tensors else ""
+    about = flaw, f"({where})", meaning or kind
+    return Op(kind, axis, group.group_name, dtype, sends, receives, *about)
 
 
-def _origin(kind: str) -> tuple[str, str, str]:
-    """The collective that was asked for, its axis, and the line outside parallel.py behind it."""
-    axis = "pp" if kind in ("send", "recv") else "world"
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
-        code = frame.f_code
+def origin(frame: Any) -> tuple[str, str, str]:
+    """Of a stack: the collective and the axis that a `Group` was asked for, if one was, and the
+    innermost line of the project that is more than a collective's own code."""
+    kind = axis = ""
+    for outer, line in traceback.walk_stack(frame):
+        code, is_ours = outer.f_code, outer.f_code.co_filename == parallel.__file__
         if code in _METHODS:
-            kind, axis = _METHODS[code], frame.f_locals["self"].name
-        if not code.co_filename.startswith(_LIBRARIES):
-            return kind, axis, f"({Path(code.co_filename).name}:{line}, {code.co_qualname})"
+            kind, axis = _METHODS[code], outer.f_locals["self"].name
+        is_plumbing = is_ours and not code.co_qualname.startswith(("Pipeline", "DataParallel"))
+        if not (is_plumbing or code.co_filename.startswith(_LIBRARIES)):
+            return kind, axis, f"{Path(code.co_filename).name}:{line}, {code.co_qualname}"
     return kind, axis, ""
 
 
 class _Watched:
     """An asynchronous call's handle, whose `wait` is watched."""
 
-    def __init__(self, work: Any, op: Op, watch: Watch) -> None:
-        self._work, self._op, self._watch = work, op, watch
+    def __init__(self, work: Any, ops: list[Op], watch: Watch) -> None:
+        self._work, self._ops, self._watch = work, ops, watch
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watch("wait", self._op):
-            return self._work.wait(*args, **kwargs)
+        with self._watch("wait", self._ops[0]):
+            result = self._work.wait(*args, **kwargs)
+        for op in self._ops[1:]:  # NCCL has one handle for a whole batch
+            with self._watch("wait", op):
+                pass
+        return result
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._work, name)
 
 
+def _unwatched(*_: object) -> AbstractContextManager:
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def recording(watch: Watch = lambda *_: contextlib.nullcontext()) -> Iterator[Record]:
+def recording(pipeline: Any = None, watch: Watch = _unwatched) -> Iterator[Record]:
     """Note every call that this rank makes to torch.distributed, and pass it on. Those that carry
-    Python objects are left out: they use gloo on every device."""
-    record: Record = []
+    Python objects are left out: they use gloo on every device. With a trainer's `pipeline`, a call
+    also gets the pass that it is for, and the axis of a process group."""
+    record, events = Record(), list[Any]([None])
     real_batch, real_op = dist.batch_isend_irecv, dist.P2POp
+    mesh, observers = (pipeline.mesh, pipeline.observers) if pipeline else (parallel.Mesh(), [])
+
+    @contextlib.contextmanager
+    def observe(what: Any, _: object) -> Iterator[None]:
+        events.append(what if isinstance(what, tuple) else events[-1])
+        yield
+        events.pop()
 
     def spy(name: str) -> Callable:
         function = getattr(dist, name)
@@ -145,26 +169,33 @@ def recording(watch: Watch = lambda *_: contextlib.nullcontext()) -> Iterator[Re
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             arguments = signature.bind(*args, **kwargs).arguments
-            op = _describe(KINDS[name], arguments)
+            op = _describe(KINDS[name], arguments, mesh, events[-1])
             record.append([op])
             blocks = not (arguments.get("async_op") or name in ("isend", "irecv"))
             with watch("call" if blocks else "start", op):
                 result = function(*args, **kwargs)
-            return result if blocks else _Watched(result, op, watch)
+            return result if blocks else _Watched(result, [op], watch)
 
         return call
 
     def batch(ops: list[Any]) -> Any:
         calls = [vars(op) | {"src": op.peer, "dst": op.peer} for op in ops]
-        record.append([_describe(KINDS[call["op"].__name__], call) for call in calls])
-        return real_batch(ops)
+        where = mesh, events[-1]
+        record.append(ours := [_describe(KINDS[x["op"].__name__], x, *where) for x in calls])
+        for op in ours:
+            with watch("start", op):
+                works = real_batch(ops) if op is ours[-1] else []
+        parts = [[op] for op in ours] if len(works) == len(ours) else [ours]
+        return [_Watched(work, part, watch) for work, part in zip(works, parts, strict=True)]
 
     def p2p_op(function: Any, *args: Any, **kwargs: Any) -> Any:  # it insists on the real isend
         return real_op(function.__wrapped__, *args, **kwargs)
 
     spies: Any = {name: spy(name) for name in KINDS if hasattr(dist, name)}
     with mock.patch.multiple(dist, batch_isend_irecv=batch, P2POp=p2p_op, **spies):
+        observers.append(observe)
         yield record
+        observers.remove(observe)
 
 
 def replay(records: Sequence[Record]) -> str | None:

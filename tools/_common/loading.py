@@ -15,9 +15,11 @@ from tools._common import cli
 
 
 def checked_shape(path: Path, manifest: dict[str, Any]) -> ModelConfig:
-    """The shape of a checkpoint whose weights are just those that model.py builds."""
+    """The shape of a checkpoint whose weights are just those that model.py builds, and whose logits
+    are those that it computes."""
     shape = run_record.read_shape(manifest)
     run_record.check_tensors(path, manifest, outline(shape, 1))
+    run_record.check_code(path, manifest, parts=["logits"])
     return shape
 
 

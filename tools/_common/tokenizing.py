@@ -76,7 +76,7 @@ def chat_tokenizer(tokenizer: Tokenizer) -> Any:
         raise UsageError(f"{problem}: fix its files") from None
 
 
-def rebuilt_by_class(tokenizer: Tokenizer, model_type: str | None) -> bytes | None:
+def rebuilt_by_class(tokenizer: Tokenizer, model_type: str | None, always: bool = False) -> Any:
     """The tokenizer.json that `AutoTokenizer` uses in effect, if it gives other tokens than ours.
 
     A class such as LlamaTokenizer takes only the vocabulary from tokenizer.json, and has its own
@@ -84,7 +84,7 @@ def rebuilt_by_class(tokenizer: Tokenizer, model_type: str | None) -> bytes | No
     and its class does not. Which class is used also depends on the model's `model_type`.
     """
     named = settings(tokenizer, SETTINGS[0]).get("tokenizer_class")
-    if named in (None, GENERIC, "TokenizersBackend"):
+    if named in (None, GENERIC, "TokenizersBackend") and not always:
         return None
     config = {"config.json": json.dumps({"model_type": model_type}).encode()} if model_type else {}
     need("transformers")

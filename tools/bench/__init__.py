@@ -97,8 +97,8 @@ def _bench() -> None:
     parser = cli.Parser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", help=f"of {' '.join(COMPARISONS)}; by default not {ON_REQUEST}")
-    add("--text", type=Path, help="Tiny Shakespeare, for `loss`")
-    add("--nanogpt", type=Path, help="a checkout with its data folders prepared")
+    add("--text", type=cli.path, help="Tiny Shakespeare, for `loss`")
+    add("--nanogpt", type=cli.path, help="a checkout with its data folders prepared")
     add("--rounds", type=cli.within(int, 1), default=3, help="runs of each contender (default: 3)")
     add("--json", type=cli.new_file, help="also write every run's figures here")
     args = parser.parse_args()

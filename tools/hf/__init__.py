@@ -1,16 +1,17 @@
 """Import and export Llama, Mistral, Mixtral and Qwen models as Hugging Face safetensors."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 import checkpoint
-from support import run_record
+from support import edit_checks, run_record
 from support.token_files import UNKNOWN, Tokenizer
 from tools._common import cli, eos_tokens, loading, tokenizing
-from tools.hf import _families, _weights
+from tools.hf import _families, _oracle, _weights
 
 # These keys of config.json describe the files that a model came in, and not the model.
 _STALE = ("torch_dtype", "transformers_version", "auto_map", "_name_or_path", "nanoshard_tokenizer")
@@ -39,19 +40,24 @@ def import_model(source: str, out: str | Path) -> None:
         config = _read_json(folder / "config.json")
         shape, theirs = _families.read_config(config), _families.complete(config)
         weights = _weights.list_weights(shape, config["model_type"])
+        _oracle.check_same_computation(shape, config["model_type"])
         for key in filter(config.get, _families.IGNORED):
             cli.warn(f"training ignores {key} = {config[key]}: {_families.IGNORED[key]}")
 
         folder = cli.fetch(source, ["model*.safetensors*", *tokenizing.FILES])
         tokenizer = _import_tokenizer(folder, source, config)
         imported: Any = {"config": {key: config[key] for key in config if key not in _STALE}}
+        if shape.n_expert:  # with transformers' default, for --moe-aux-coef
+            imported["config"]["router_aux_loss_coef"] = theirs.router_aux_loss_coef
         imported["end_of_text"] = tokenizer.about.get("end_of_text")
         if (folder / "generation_config.json").exists():  # here too, as there may be no tokenizer
             imported["generation_config"] = _read_json(folder / "generation_config.json")
         info: Any = {"model": vars(shape), "config": {"seq_len": theirs.max_position_embeddings}}
         info |= {"data": {}, "tokenizer": tokenizer.about}
         info |= {"origin": {"imported": imported}}  # every fine-tune of this model passes it on
-        checkpoint.write(draft, _weights.files_of_boxes(folder, weights), info, tokenizer.files)
+        info["probe"] = edit_checks.probe(shape, theirs.max_position_embeddings, 0.0)
+        files = tokenizer.files | {"model.py": edit_checks.SOURCE}
+        checkpoint.write(draft, _weights.files_of_boxes(folder, weights), info, files)
     count = sum(weight.size for weight in weights)
     print(f"{count:,} parameters, tokenizer {tokenizer}; use --init-from {out}")
 
@@ -80,6 +86,9 @@ def export_model(run: Path, out: Path, dtype: str = "float32", shard_mb: float =
         config = _families.write_config(shape, imported.get("config"))
         config["max_position_embeddings"] = run_record.longest_context(manifest)
         weights = _weights.list_weights(shape, config["model_type"])
+        _oracle.check_same_computation(shape, config["model_type"])
+        if shape.n_expert and "moe_aux_coef" in manifest["config"]:  # their loss is k x ours
+            config["router_aux_loss_coef"] = manifest["config"]["moe_aux_coef"] / shape.moe_top_k
 
         tokenizer = tokenizing.of_checkpoint(path)
         ends = eos_tokens.Ends(tokenizer, imported)
@@ -87,6 +96,7 @@ def export_model(run: Path, out: Path, dtype: str = "float32", shard_mb: float =
         if tokenizer.about["kind"] in ("bytes", "characters"):  # so that it can be imported again
             config["nanoshard_tokenizer"] = tokenizer.about
         files = _portable(Tokenizer(tokenizer.about, ends.tokenizer_files()), config["model_type"])
+        _oracle.check_same_tokens(Tokenizer(tokenizer.about, files), config["model_type"])
         files["config.json"] = json.dumps(config, indent=2).encode()
         generation = ends.generation_config()
         if generation != tokenizing.settings(tokenizer, "generation_config.json"):
@@ -94,12 +104,6 @@ def export_model(run: Path, out: Path, dtype: str = "float32", shard_mb: float =
         for name, content in files.items():
             (folder / name).write_bytes(content)
         _weights.to_safetensors(path, weights, folder, getattr(torch, dtype), int(shard_mb * 1e6))
-    named = str(tokenizing.settings(tokenizer, "tokenizer_config.json").get("tokenizer_class"))
-    if config["model_type"] == "qwen2" and "tokenizer.json" in files and "Qwen2" not in named:
-        cli.warn(
-            "AutoTokenizer splits text in Qwen's way for any qwen2 model, and this one has another "
-            "tokenizer: load it with transformers.PreTrainedTokenizerFast.from_pretrained"
-        )
     print(f"wrote {out}; load it with transformers.AutoModelForCausalLM.from_pretrained")
 
 
@@ -107,11 +111,11 @@ def _convert() -> None:
     parser = cli.Parser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     bring = commands.add_parser("import", help="make a checkpoint for --init-from")
-    bring.add_argument("source", metavar="NAME_OR_FOLDER")
-    bring.add_argument("out", metavar="DIR")
+    bring.add_argument("source", type=os.path.expanduser, metavar="NAME_OR_FOLDER")
+    bring.add_argument("out", type=cli.path, metavar="DIR")
     give = commands.add_parser("export", help="make a folder for transformers")
-    give.add_argument("source", metavar="RUN_OR_CHECKPOINT")
-    give.add_argument("out", metavar="DIR")
+    give.add_argument("source", type=cli.path, metavar="RUN_OR_CHECKPOINT")
+    give.add_argument("out", type=cli.path, metavar="DIR")
     give.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     size = cli.within(float, 1e-6)
     give.add_argument("--shard-mb", type=size, default=5000, help="largest file (default: 5000)")

@@ -39,7 +39,6 @@ _ONLY = dict(hidden_act="silu", is_causal=True, partial_rotary_factor=1.0)
 IGNORED = {  # these change training, and not the model
     "attention_dropout": "--dropout is on the residual branches",
     "router_jitter_noise": "the router has no noise",
-    "output_router_logits": "the balance loss has the weight --moe-aux-coef",
 }
 
 
@@ -118,13 +117,16 @@ def write_config(shape: ModelConfig, original: Settings | None) -> Settings:
             theirs = vars(read_config(config))
             if theirs == vars(shape):
                 return config
-            if theirs["n_expert"] == shape.n_expert:
-                misses[config["model_type"]] = [n for n in theirs if theirs[n] != vars(shape)[n]]
+            # With one expert for a token, Mixtral's scaled gates would leave the router untrained.
+            is_fair = shape.moe_top_k > 1 or theirs["moe_norm_gates"] == shape.moe_norm_gates
+            if theirs["n_expert"] == shape.n_expert and (is_fair or not shape.n_expert):
+                misses[config["model_type"]] = {
+                    k: x for k, x in theirs.items() if x != vars(shape)[k]
+                }
     kind = min(misses, key=lambda kind: len(misses[kind]))
-    ours = ", ".join(f"{name} = {getattr(shape, name)}" for name in misses[kind])
-    problem = f"no family of transformers has this model; the nearest, {kind}, cannot have {ours}"
+    flags = " ".join(cli.as_flags(misses[kind]))
     raise UsageError(
-        f"{problem}: docs/models.md lists the flags that export, and tools.sample runs"
+        f"no family of transformers has this model: train with {flags} to export as {kind}"
     )
 
 

@@ -95,6 +95,9 @@ def _find(folder: Path, weights: list[Weight]) -> dict[str, tuple[Path, str]]:
         if not _read_stored(*head).equal(_read_stored(*stored.setdefault(_EMBEDDING, head))):
             raise UsageError("lm_head differs from embed_tokens: set tie_word_embeddings to false")
     for name in stored:
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            remedy = "save the model again with save_original_format=True, which is the default"
+            raise UsageError(f"{name} has all of a layer's experts in one tensor: {remedy}")
         if name not in wanted and not name.endswith("rotary_emb.inv_freq"):
             raise UsageError(f"not implemented: the tensor {name}; choose a model without it")
     for name in (name for name in wanted if shapes.get(name) != wanted[name]):

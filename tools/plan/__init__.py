@@ -19,7 +19,7 @@ import parallel
 from support import UsageError, devices
 from support.config import Config, parse_flags
 from support.data import open_data
-from support.edit_checks import check_experts, count_parameters, outline
+from support.edit_checks import count_parameters, outline
 from support.logs import describe_layout, find_gpu
 from support.run_record import inherit
 from tools._common import cli
@@ -147,7 +147,6 @@ def _plan(argv: list[str]) -> None:
     job = _describe_job(args, flags)
     found = _search.search(job) if args.search else [Layout(job, *job.settle())]
     best = (layouts := found or [_search.nearest(job)])[0]
-    check_experts(best.cfg, best.shape)
     if args.json:
         named = [{"flags": shlex.join(flags + _chosen(job, x))} | _figures(x) for x in layouts]
         cli.write_json(args.json, named)

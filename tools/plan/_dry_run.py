@@ -20,6 +20,7 @@ import torch
 import parallel
 import train
 from model import ModelConfig
+from support import edit_checks
 from support.config import Config
 from support.data import Corpus, Data, Sequences, Tokens
 from support.devices import groups_of_a_step
@@ -54,7 +55,7 @@ class _NoData(Data):
 def most_alive(cfg: Config, n_micro: int, stage: int) -> float:
     """How many micro-batches at most have had their first pass on this stage, and not the last."""
     actions = _schedule(cfg.schedule, cfg.pp, n_micro, cfg.virtual_stages)[stage]
-    change = {"F": 1, "W" if cfg.has_weight_passes else "B": -1}
+    change = {"F": 1, "W" if cfg.has_weight_passes() else "B": -1}
     return max(itertools.accumulate(change.get(a.kind, 0) for a in actions)) / cfg.stage_of.count(0)
 
 
@@ -81,9 +82,9 @@ def _rehearse(cfg: Config, shape: ModelConfig, mesh: parallel.Mesh, peers: Any, 
     n = _shortened(cfg, n_micro, mesh.pp.rank)
     size = n * cfg.micro_batch_size * mesh.dp.size
     cfg = dataclasses.replace(cfg, global_batch_size=size, compile=False)
-    nothing = Tokens([Source(Path(), np.dtype("u1"), 0)], cfg)
-    nothing.length = cfg.seq_len + 1
-    data = _NoData([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN, {})
+    zeros = np.zeros(cfg.seq_len + 1, "u1")
+    nothing = Tokens([Source(Path(), zeros.dtype, len(zeros), content=zeros)], cfg)
+    data = _NoData([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN)
     batches, again, growth, filling = {}, list[Any](), 0, 0
 
     @contextlib.contextmanager
@@ -98,6 +99,7 @@ def _rehearse(cfg: Config, shape: ModelConfig, mesh: parallel.Mesh, peers: Any, 
             if action.kind == "F" or action.micro == 0:
                 filling = memory.peak
 
+    edit_checks.outline(shape, cfg.seq_len)  # now, as its tensors are no rank's
     with counting(_fake_device.META, kind=_fake_device.Counters) as memory:
         trainer = train.Trainer(cfg, shape, data, mesh)
         sizes, saved = _at_rest(trainer), sum(box.data.nbytes for box in trainer.boxes())
@@ -105,7 +107,7 @@ def _rehearse(cfg: Config, shape: ModelConfig, mesh: parallel.Mesh, peers: Any, 
             if bucket.frozen and not bucket.zero3:  # the first step has gathered these for good
                 bucket.start_gather()
         trainer.pipeline.observers += observe, peers.observe
-        with collectives.recording() as record:
+        with collectives.recording(trainer.pipeline) as record:
             trainer.step()
         with_batches = memory.live
         batches.clear()  # their tokens, and whatever else they keep until the step ends

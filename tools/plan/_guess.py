@@ -44,7 +44,7 @@ def peak(cfg: Config, shape: ModelConfig, world: int) -> float:
     first = kept * most_alive(cfg, min(cfg.micro_batches(world), 4 * cfg.pp), 0) + block * tokens
     table_grad = rows * width * 2 * (matmul + master * cfg.shard_weights)
     last = kept + max(tokens * (2 * rows + 2 * min(rows, 8192) * master), table_grad)
-    if cfg.has_weight_passes:  # on the last stage, the matmuls' inputs wait for their W
+    if cfg.has_weight_passes():  # on the last stage, the matmuls' inputs wait for their W
         last += (
             0.8 * block * tokens * shape.n_layer / cfg.pp * min(cfg.pp, cfg.micro_batches(world))
         )
@@ -90,6 +90,6 @@ def seconds(cfg: Config, shape: ModelConfig, world: int, gpu: Gpu) -> tuple[floa
     """As `floor` gives them."""
     bubble, n_micro = cfg.pp - 1.0, cfg.micro_batches(world)
     if n_micro >= cfg.pp:  # or the pipe is never full, and no schedule helps
-        bubble /= (3 if cfg.has_weight_passes else 1) * cfg.stage_of.count(0)
+        bubble /= (3 if cfg.has_weight_passes() else 1) * cfg.stage_of.count(0)
     first, last = (_load(cfg, shape, world, gpu, stage) for stage in (0, cfg.pp - 1))
     return floor(cfg, world, [first] * (cfg.pp - 1) + [last], bubble / (bubble + n_micro))

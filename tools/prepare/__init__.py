@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from support import UsageError
+from support.data import check_cuts
 from support.token_files import Tokenizer, find_splits
 from tools._common import cli, tokenizing
 from tools.prepare import _conversations
@@ -42,10 +44,8 @@ def _choose_encoder(args: argparse.Namespace, tokenizer: Tokenizer, first: Docum
     """The first document decides whether the input is plain text or chat data."""
     record, key = first.record or {}, args.text_key
     dtype = "<u2" if tokenizer.about["size"] <= 1 << 16 else "<u4"
-    if key is None and _conversations.format_of(record):
-        if args.seq_len or record.get("text") is None:
-            return ChatEncoder(tokenizer, None, dtype, args.seq_len)
-        print("reading 'text'; to read the conversation and score only its answers, give --seq-len")
+    if key is None and _conversations.is_conversation(record):
+        return ChatEncoder(tokenizer, None, dtype, args.seq_len)
     key = key or "text"
     if args.text_key and first.record is None:
         cli.warn(f"{first.place} is read as plain text, so --text-key has no effect on it")
@@ -58,25 +58,28 @@ def _choose_encoder(args: argparse.Namespace, tokenizer: Tokenizer, first: Docum
     return TextEncoder(tokenizer, key, dtype)
 
 
+def _map(stream: Path, span: range, dtype: np.dtype) -> Any:
+    return np.memmap(stream, dtype, "r", span.start * dtype.itemsize, len(span))
+
+
 def _carve(stream: Path, shards: dict[str, range], dtype: np.dtype) -> None:
     """Move the stream into .npy files from its end, so that the disk never holds it twice."""
     for name, span in reversed(shards.items()):
-        start = span.start * dtype.itemsize
-        np.save(stream.with_name(name), np.memmap(stream, dtype, "r", start, len(span)))
-        os.truncate(stream, start)
+        np.save(stream.with_name(name), _map(stream, span, dtype))
+        os.truncate(stream, span.start * dtype.itemsize)
     os.remove(stream)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__)
     add, count, length = parser.add_argument, cli.within(int, 1), cli.within(int, 2, 2**24 + 1)
-    add("inputs", nargs="+", type=Path, metavar="INPUT", help="files or folders")
-    add("--tokenizer", required=True, help="a hub name, folder, file or run")
-    add("--out", required=True, type=Path, help="the folder to create")
-    add("--text-key", help="the field to read (default: text, or a chat format)")
+    add("inputs", nargs="+", type=cli.path, metavar="INPUT", help="files or folders")
+    add("--tokenizer", required=True, type=os.path.expanduser, help="a hub name, a path or a run")
+    add("--out", required=True, type=cli.path, help="the folder to create")
+    add("--text-key", help="the field to read (default: a chat format, or else text)")
     add("--end-of-text", metavar="TOKEN", help="(default: the tokenizer's own)")
     add("--seq-len", type=length, help="pack conversations into windows this long")
-    add("--val-data", type=Path, help="(default: the inputs' validation files)")
+    add("--val-data", type=cli.path, help="(default: the inputs' validation files)")
     add("--val-tokens", type=count, help="(default: those files, or else 10%% up to 10 million)")
     add("--shard-tokens", type=count, default=10**8, help="(default: 100 million)")
     return parser.parse_args(argv)
@@ -104,9 +107,7 @@ def _choose_spans(args: Any, encoder: Encoder, cut: int, count: int, val_files: 
         remedy = "add data"
         if args.val_tokens and count and not (val_files and cut <= 0):
             remedy += f", or {change} --val-tokens"
-        if encoder.longest_left_out:
-            remedy = f"raise --seq-len to {encoder.longest_left_out}"
-        elif args.seq_len:
+        if args.seq_len:
             remedy += ", or lower --seq-len"
         raise UsageError(f"the tokens are too few to split, with none for {empty}: {remedy}")
     return {"train": range(cut), "val": range(cut, count)}
@@ -114,7 +115,7 @@ def _choose_spans(args: Any, encoder: Encoder, cut: int, count: int, val_files: 
 
 def _prepare(argv: Sequence[str]) -> None:
     args = _parse(argv)
-    train, val, notes = find_splits(args.inputs, args.val_data, args.out, tokens=False)
+    train, val, notes = find_splits(args.inputs, args.val_data, args.out, False, released=False)
     reader = Reader(train + val, args.text_key)
     with cli.new_folder(args.out) as folder:
         tokenizer = _find_tokenizer(args.tokenizer, args.end_of_text)
@@ -134,6 +135,8 @@ def _prepare(argv: Sequence[str]) -> None:
                     progress.add(len(tokens), min(reader.share, 0.99))
                 ends.append(progress.done)
         progress.add(0, share=1.0)
+        if isinstance(encoder, ChatEncoder) and args.seq_len:
+            check_cuts(args.inputs[0], np.array(encoder.lengths), args.seq_len)
         for line in encoder.report():
             print(line)
 
@@ -151,6 +154,9 @@ def _prepare(argv: Sequence[str]) -> None:
             tokenizer.about["end_of_text"] = encoder.end_of_text
         # The list of shards is written first, so that train.py refuses a folder that lacks one.
         dataset = {"tokenizer": tokenizer.about, "shards": list(shards), "seq_len": args.seq_len}
+        dataset["checksums"] = {
+            x: zlib.crc32(_map(partial, shards[x], encoder.dtype)) for x in shards
+        }
         (folder / "dataset.json").write_text(json.dumps(dataset, indent=1))
         _carve(partial, shards, encoder.dtype)
     sizes = f"{len(spans['train']):,} training and {len(spans['val']):,} validation tokens"

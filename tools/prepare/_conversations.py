@@ -66,6 +66,12 @@ def format_of(record: Record) -> tuple[str, ...]:
     return next((names for names in _FORMATS if given >= set(names)), next(empty, ()))
 
 
+def is_conversation(record: Record) -> bool:
+    """Also if it has a `text`, as Alpaca's do. Beside that, fields that are null make none."""
+    names = format_of(record)
+    return bool(names) and (record.get("text") is None or None not in map(record.get, names))
+
+
 def _text(content: Any, number: int) -> str:
     """Content is a string, or a list of parts such as {"type": "text", "text": "Hi"}."""
     if isinstance(content, str):

@@ -78,8 +78,6 @@ class Reader:
             container(file, b"")
             if is_tokens(file):
                 raise UsageError(f"{file} holds tokens already: give it to train.py as --data")
-            if re.search(r"\.[ct]sv(\.gz)?$", file.name.lower()):
-                raise UsageError(f"{file} is a table: save its text as JSON Lines or Parquet")
         self._key = key or "text"
         self._total = sum(file.stat().st_size for file in files) or 1
         self._done, self.share = 0, 0.0  # the bytes of earlier files, and the part of all bytes

@@ -50,8 +50,6 @@ def _pieces(blocks: Iterable[str]) -> Iterator[_Piece]:
 class TextEncoder:
     """Concatenates documents into one stream of tokens, which may be split anywhere."""
 
-    longest_left_out = 0  # no document is ever left out
-
     def __init__(self, tokenizer: Tokenizer, key: str, dtype: str) -> None:
         self._parsed, self._key, self.dtype = tokenizing.parse(tokenizer), key, np.dtype(dtype)
         self.end_of_text = tokenizer.about["end_of_text"]
@@ -90,7 +88,7 @@ class ChatEncoder:
         self._boundaries = array("q", [0])  # where each window or conversation ends
         self._conversations = self._scored = self._padding = 0
         self._example = np.zeros(0, self.dtype)  # the first conversation, for the report
-        self.longest_left_out = 0  # in tokens
+        self.lengths = array("q")  # of each conversation, before any is cut
 
     @property
     def end_of_text(self) -> int | None:
@@ -100,9 +98,9 @@ class ChatEncoder:
         for document in documents:
             whole, place = self._marker.mark(document), document.place
             tokens = whole[: self._seq_len]
+            self.lengths.append(len(whole))
             if not tokens["scored"].any():
                 self._marker.remark("left out, as no answer begins within --seq-len", place)
-                self.longest_left_out = max(self.longest_left_out, len(whole))
                 continue
             if len(tokens) < len(whole):
                 self._marker.remark(f"conversations cut to {len(tokens)} tokens", place)
@@ -158,7 +156,7 @@ class ChatEncoder:
         if self._seq_len:
             total += f", and {self._padding:,} of padding"
         else:
-            total += "; they straddle windows, which --seq-len prevents"
+            total += f"; the longest has {max(self.lengths, default=0):,} tokens, for --seq-len"
         lines = [total, *self._marker.remarks()]
         if self._conversations:
             heading = "the first conversation, with the tokens that are trained on in [[ ]]:"

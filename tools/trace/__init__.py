@@ -1,6 +1,8 @@
 """Show what every rank does during one step, and whom it waits for.
 
-    torchrun --nproc-per-node 2 -m tools.trace --pp 2 --schedule zero-bubble --out-dir out
+    python -m tools.trace --ranks 2 --pp 2 --schedule zero-bubble --out-dir out
+
+--ranks starts so many ranks on this machine. On several machines, use torchrun in its place.
 
 It takes train.py's flags, runs a few real steps, and prints a typical one. It also writes
 trace.html and trace.json (for Perfetto) into --out-dir, and touches nothing else there.

@@ -71,7 +71,7 @@ class _Recorder:
             self.steps[-1].ops.append(op)
         with self.span("start" if phase == "start" else "wait", call=self._calls[id(op)]) as span:
             yield
-        if phase == "wait" and op.kind == "recv" and self._open:
+        if phase == "wait" and (op.kind, op.axis) == ("recv", "pp") and self._open:
             self._open[-1].start = span.stop  # a pass begins when its input is here
 
     @contextlib.contextmanager
@@ -93,7 +93,7 @@ def take_steps(trainer: train.Trainer, mark: Callable[[], Any], count: int) -> l
     and left out, because it has no mark at its beginning."""
     recorder = _Recorder(trainer, mark)
     trainer.pipeline.observers.append(recorder.observe)
-    with collectives.recording(recorder.observe_call):
+    with collectives.recording(trainer.pipeline, recorder.observe_call):
         for _ in range(1 + count):
             trainer.step()
     trainer.pipeline.observers.remove(recorder.observe)

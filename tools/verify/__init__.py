@@ -1,7 +1,9 @@
 """Prove that a layout gives the same run as one process, and that a resume does not change it.
 
     python -m tools.verify --all                  after an edit: layouts that cover every technique
-    torchrun --nproc-per-node 8 -m tools.verify --tp 2 --pp 2 --ep 2 --n-expert 4
+    python -m tools.verify --ranks 8 --tp 2 --pp 2 --ep 2 --n-expert 4
+
+--ranks starts so many ranks on this machine. On several machines, use torchrun in its place.
 
 It takes train.py's flags, and runs a few real steps in float64, in the layout and in one process.
 It compares every gradient, weight, buffer and optimizer state on every rank, and checks that the
@@ -18,6 +20,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -32,16 +35,15 @@ import parallel
 import train
 from support import RunError, run_record
 from support.bitwise import FLAGS
-from support.config import Config, parse_flags
+from support.config import EXECUTION, LAYOUT, Config, parse_flags
 from support.devices import all_ranks, start_mesh
 from support.run_record import Plan, resolve
 from tools._common import collectives, trainers
-from tools.verify._all import LAYOUT, verify_all
+from tools.verify._all import verify_all
 from tools.verify._comparison import TOLERANCE, Comparison, what_a_resume_lost
 from tools.verify._steps import Step, joined, loose_state, new_trainer, take_step
 
 _STEPS = 3
-_EXECUTION = ("schedule", "virtual_stages", "micro_batch_size", "recompute", "compile")
 
 
 def _gather(value: Any) -> list[Any]:
@@ -80,7 +82,7 @@ def _plainest(given: dict[str, Any], plan: Plan, mesh: parallel.Mesh) -> tuple |
     The bits of --bitwise do depend on --tp, --cp and --etp. With any of those, the plainest layout
     that keeps them is to have all ranks do data parallelism."""
     cfg = plan.cfg
-    plain = {name: value for name, value in given.items() if name not in LAYOUT + _EXECUTION}
+    plain = {name: value for name, value in given.items() if name not in LAYOUT + EXECUTION}
     plain |= {name: getattr(cfg, name) for name in FLAGS} if cfg.bitwise else {}
     plain["device"] = cfg.device
     if cfg.bitwise and cfg.tp * cfg.cp * cfg.etp > 1:
@@ -103,9 +105,10 @@ def compare(argv: Sequence[str]) -> Comparison:
     with _scratch(plan, mesh) as saver:
         for step in range(1, _STEPS + 1):
             if last := step == _STEPS:
-                info = run_record.describe(trainer, plan.data, {})
+                info = run_record.describe(plan) | {"updates": trainer.optimizer.updates}
+                info |= {"skips_in_a_row": trainer.skips, "stage": trainer.loader.order.stage}
                 saver.emergency_save(trainer.state, trainer.boxes(once=True), info)
-            with collectives.recording() as record:
+            with collectives.recording(trainer.pipeline) as record:
                 mine = take_step(trainer, evaluate=last)
             calls.append(record)
             ranks = _gather(mine)
@@ -163,7 +166,8 @@ def _show(found: Comparison) -> None:
 def _verify(argv: list[str]) -> None:
     if "--all" in argv:
         return verify_all([word for word in argv if word != "--all"], compare)
-    if (found := compare(argv)).errors:
+    found = compare(argv)
+    if found.errors and not (found.failure and multiprocessing.parent_process()):  # with --ranks
         _show(found)
     if failure := _from_rank_0(found.failure):  # torchrun ends rank 0 as soon as another rank fails
         raise RunError(failure)

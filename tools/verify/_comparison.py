@@ -17,8 +17,8 @@ _FORWARD_DIFFERS = (
     "that uses or mixes positions, draws random numbers, or takes a mean"
 )
 _BACKWARD_DIFFERS = (
-    ". The loss is right, so look at the backward pass or at this parameter's replicas: one that "
-    "no rank splits takes `Group(), mesh.of_whole`"
+    ". The loss is right, and {}. So look at that part of the backward pass, or at this "
+    "parameter's replicas: one that no rank splits takes `Group(), mesh.of_whole`"
 )
 _TITLES = dict(grads="the gradient of", weights="the updated")
 _TITLES |= dict(buffers="the buffer", optimizer="the optimizer's")
@@ -87,13 +87,15 @@ class Comparison:
             self.errors[name] = list(map(max, row, self.errors.get(name, row)))
 
         suspects = {f"{_TITLES[kind]} {n}": e for kind in found for n, e in found[kind].items()}
+        last_right = "it is the backward pass's first"
         for what, error in (suspects | numbers).items():
             if error > self.tolerance and not self.failure:
                 self.failure = f"{what} is wrong at step {step}: relative error {error:.1e}"
                 if step == 1 and numbers["loss"] > TOLERANCE:
                     self.failure += _FORWARD_DIFFERS
                 elif step == 1 and what.startswith(_TITLES["grads"]):
-                    self.failure += _BACKWARD_DIFFERS
+                    self.failure += _BACKWARD_DIFFERS.format(last_right)
+            last_right = f"so is {what}, just before it in the backward pass"
 
     def add_bfloat16(self, exact: Step, ranks: list[Step], experts: bool) -> None:
         rounded: Any = joined(ranks)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 import checkpoint
 import parallel
 import train
-from support.edit_checks import attributes
 from support.run_record import Plan
 from tools._common import trainers
 
@@ -23,7 +23,7 @@ class Step(NamedTuple):
     """On one rank."""
 
     metrics: dict[str, Any]
-    grads: list[Piece]  # between their sum and their clipping
+    grads: list[Piece]  # between their sum and their clipping; in backward order
     weights: list[Piece]
     buffers: list[Piece]
     optimizer: list[Piece]
@@ -54,7 +54,12 @@ def _weights(bucket: parallel.Bucket) -> list[Piece]:
 
 
 def take_step(trainer: train.Trainer, evaluate: bool) -> Step:
-    grads: list[Piece] = []
+    grads, order = list[Piece](), dict[str, None]()
+
+    def note(param: Any) -> None:  # a tied table's gradient is complete when it comes again
+        order[param.shard.name] = order.pop(param.shard.name, None)
+
+    trained = [x.shard for x in trainer.data_parallel.shares if type(x.shard.param) is Parameter]
 
     @contextlib.contextmanager
     def observe(what: Any, _: object) -> Iterator[None]:
@@ -64,8 +69,13 @@ def take_step(trainer: train.Trainer, evaluate: bool) -> Step:
         yield
 
     trainer.pipeline.observers.append(observe)
-    metrics = trainer.step()
+    with contextlib.ExitStack() as hooks:
+        for shard in (shard for shard in trained if shard.param.requires_grad):
+            hooks.enter_context(shard.param.register_post_accumulate_grad_hook(note))
+        metrics = trainer.step()
     trainer.pipeline.observers.remove(observe)
+    places = {name: place for place, name in enumerate(order)}
+    grads.sort(key=lambda piece: places.get(piece[0], len(places)))
     for name, loss in ((evaluate and trainer.evaluate()) or {}).items():
         metrics[f"val_loss/{name}".removesuffix("/")] = loss
     boxes = [box for box in trainer.boxes() if not box.name.startswith(("model.", "buffer."))]
@@ -93,6 +103,17 @@ def joined(ranks: list[Step]) -> Step | None:
     return Step(ranks[0].metrics, *tensors) if ranks else None
 
 
+def _attributes(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """A value, or what is in it if it is a list, a tuple or a dict, each with a name."""
+    if not isinstance(value, dict | list | tuple):
+        yield name, value
+    elif depth:
+        for number, item in enumerate(value.items() if isinstance(value, dict) else value):
+            key, item = item if isinstance(value, dict) else (number, item)
+            label = repr(key) if isinstance(key, str | int) else f"entry {number}"
+            yield from _attributes(f"{name}[{label}]", item, depth - 1)
+
+
 def loose_state(trainer: train.Trainer) -> dict[str, Tensor]:
     """The numbers and tensors in the attributes of the trainer, its optimizer and its modules, and
     in any torch.optim optimizer among those. Some, such as an average of the weights, never show
@@ -106,7 +127,7 @@ def loose_state(trainer: train.Trainer) -> dict[str, Tensor]:
         for key in held.keys() - {"_parameters", "_buffers", "state", "shares"}:
             is_optimizer = isinstance(held[key], torch.optim.Optimizer)
             inside = held[key].state if is_optimizer else held[key]
-            for path, value in attributes(f"{name}.{key}", inside):
+            for path, value in _attributes(f"{name}.{key}", inside):
                 if isinstance(value, int | float):
                     value = torch.tensor(value, dtype=torch.float64)
                 if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter):

@@ -1,0 +1,3 @@
+from tools.exercise import main
+
+main()

@@ -1,0 +1,40 @@
+"""Ask transformers itself whether a converted model would be the same model."""
+
+import torch
+
+import parallel
+from model import ModelConfig
+from support import UsageError, edit_checks
+from support.token_files import Tokenizer
+from tools._common import cli, tokenizing
+from tools.hf import _families, _weights
+
+
+def check_same_computation(shape: ModelConfig, kind: str) -> None:
+    """On a deep miniature and a long one, which have all of the model's features."""
+    transformers = cli.need("transformers")
+    transformers.logging.disable_progress_bar()
+    for n_layer, length in (32, 32), (2, 2100):
+        ours, tokens = edit_checks.miniature(shape, n_layer, length)
+        params = {f"model.{shard.name}": shard.param.data for shard in parallel.shards_of(ours)}
+        tensors = {}
+        for name, their_name, _, transposed in _weights.list_weights(ours.cfg, kind):
+            tensors[their_name] = (params[name].T if transposed else params[name]).contiguous()
+        config = _families.complete(_families.as_family(ours.cfg, kind) | {"eos_token_id": None})
+        family = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        theirs = family.from_pretrained(None, config=config, state_dict=tensors, dtype="float32")
+        with torch.no_grad():
+            errors = (theirs(tokens[:, 1:]).logits - ours.eval()(tokens[:, 1:])).abs().amax(-1)
+        # In their float32, a token near a tie may go to another expert.
+        if not errors[0, length // 2 :].median() < 2e-4 or not errors[0, -9:].median() < 2e-4:
+            problem = f"model.py does not compute what transformers' {kind} does"
+            raise UsageError(f"{problem}: undo the edit to convert, or use tools.sample")
+
+
+def check_same_tokens(tokenizer: Tokenizer, kind: str) -> None:
+    """For a qwen2 model, AutoTokenizer splits text in Qwen's way whatever the files say. That does
+    no harm to a vocabulary of bytes."""
+    may_differ = kind == "qwen2" and tokenizer.files and tokenizer.about["kind"] != "bytes"
+    if may_differ and tokenizing.rebuilt_by_class(tokenizer, kind, always=True):
+        problem = "for a qwen2 model AutoTokenizer would give other tokens than training had"
+        raise UsageError(f"{problem}: train with a tokenizer of Qwen's, or without --qkv-bias")
