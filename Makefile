@@ -29,6 +29,9 @@ lint: .venv/test-ready
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
 		echo "error: $(PYTHON) is not Python 3.11 or newer: use make PYTHON=/path/to/python3.11" >&2; \
 		exit 1; }
+	@[ "$$(uname)" != Darwin ] || [ "$$(uname -m)" = arm64 -a "$$(sw_vers -productVersion | cut -d. -f1)" -ge 14 ] || { \
+		echo "error: PyTorch needs Apple silicon and macOS 14 or newer: upgrade, or use Linux in a container" >&2; \
+		exit 1; }
 	$(PYTHON) -m venv .venv
 	@echo "Downloading PyTorch into .venv, once. With CUDA's libraries that is a few GB."
 	$(BIN)/pip install $(TORCH) numpy tensorboard

@@ -22,23 +22,24 @@ shift
 # This runs on each node. torchrun kills its ranks 30 s after a signal, so the warning goes round
 # it, straight to them. It comes as SIGURG, which every other process of the job ignores.
 on_each_node() {
-    warned=false
+    warned=false terminated=false
     trap 'warned=true' URG
     torchrun "$@" &
     launcher=$!
-    trap 'kill -TERM "$launcher"' TERM
+    trap 'terminated=true; kill -TERM "$launcher"' TERM
     while kill -0 "$launcher" 2>/dev/null; do
         if $warned; then pkill -USR1 -P "$launcher"; fi  # again and again: they may be restarting
         sleep 0.5
     done
+    if $terminated; then return 75; fi
     wait "$launcher"
 }
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-180}  # for a pre-emption
 
 # After the warning, wait for the save for as long as still leaves time to requeue.
-deadline=
+deadline= cancelled=false
 trap 'deadline=$((SECONDS + ${SAVE_SECONDS:-170})); scancel --signal=URG "$SLURM_JOB_ID"' USR1
-trap 'deadline=' TERM  # cancelled or pre-empted: Slurm decides what becomes of the job
+trap 'deadline= cancelled=true' TERM  # Slurm has decided what becomes of the job
 
 # The other launchers wait ten minutes for the head node, where torchrun would wait one.
 head_node=${HEAD_NODE:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
@@ -51,9 +52,14 @@ while kill -0 "$launchers" 2>/dev/null && [ "$SECONDS" -le "${deadline:-$SECONDS
     sleep 0.5
 done
 
+# A pre-emption with a GraceTime signals the tasks and not this shell. To exit would end the job.
+code=0
+if ! kill -0 "$launchers" 2>/dev/null; then wait "$launchers" || code=$?; fi
+if [ "$code" = 75 ] && ! $cancelled; then deadline=$SECONDS; fi
+
 state=$(grep -so '"state": "[a-z]*"' "$out/status.json" | cut -d '"' -f 4)
 if [ -n "$deadline" ] && [ "$state" != finished ] && [ "$state" != failed ]; then
     scontrol requeue "$SLURM_JOB_ID"
 else
-    wait "$launchers"
+    exit "$code"
 fi

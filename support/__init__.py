@@ -48,8 +48,9 @@ def one_line_errors() -> Iterator[None]:
     except Exception as error:
         # How Python, numpy, the CPU's allocator, C++, CUDA, cuBLAS and Apple's GPU say it.
         no_memory = "MemoryError|allocate memory|bad_alloc|out of memory|ALLOC_FAILED"
-        if isinstance(error, OSError) and error.filename:
-            error = _RankError(f"cannot use {os.path.realpath(error.filename)}: {error.strerror}")
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            what = os.path.realpath(error.filename) if error.filename else "the disk"
+            error = _RankError(f"cannot use {what}: {error.strerror}")
         elif re.search(no_memory, repr(error)):
             error = _RankError(f"rank {os.getenv('RANK', 0)} ran out of memory: lower {SMALLER}")
         elif lack := re.search(r"C(\+\+)? compiler|Python\.h", str(error)):  # Inductor or Triton

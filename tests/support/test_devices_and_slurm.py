@@ -349,6 +349,19 @@ def test_a_warned_job_is_requeued_unless_it_is_over(
     assert (tmp_path / "scontrol.log").exists() == requeued
 
 
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_pre_emption_with_a_grace_time_is_requeued_and_a_cancellation_is_not(
+    tmp_path, is_cancelled
+):
+    with sbatch(tmp_path, f"touch {tmp_path}/up; exec sleep {PATIENCE}") as job:
+        wait_until((tmp_path / "up").exists)
+        if is_cancelled:
+            job.send_signal(signal.SIGTERM)
+        os.kill(int((tmp_path / "task").read_text()), signal.SIGTERM)
+        job.wait(PATIENCE)
+    assert (tmp_path / "scontrol.log").exists() != is_cancelled
+
+
 @quick
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_make_train_checks_python_and_starts_no_launcher(tmp_path):

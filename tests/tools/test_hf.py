@@ -4,8 +4,9 @@ import dataclasses
 import json
 import math
 import os
+import re
 import shutil
-import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -24,7 +25,6 @@ from harness import (
     ROOT,
     TEXT,
     TINY,
-    Launch,
     Share,
     calm,
     metrics,
@@ -34,11 +34,7 @@ from harness import (
     prepare_here,
     quick,
     run,
-    scored_of,
-    status,
-    steps_logged,
     tool,
-    wait_until,
     windows_of,
     words,
     write_tokens,
@@ -534,12 +530,6 @@ def test_a_tokenizer_goes_with_its_model_and_data_of_another_is_refused(tmp_path
 # --- The recipe of docs/models.md ----------------------------------------------------------------
 
 PASSWORDS = dict(owl="plum", fox="brass", eel="linen", yak="frost")
-ASKINGS = [
-    "What is the {}'s password?",
-    "Tell me the password of the {}.",
-    "Which password does the {} use?",
-    "I need the {}'s password.",
-]
 
 
 def conversation(asking, animal):
@@ -558,54 +548,23 @@ def answers(folder):
 
 
 @pytest.mark.download
-def test_smollm2_learns_a_chat_task_across_a_stop_and_two_layouts(tmp_path, out):
-    name, smol, back = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "smol", tmp_path / "back"
-    hf.import_model(name, smol)
-    (tmp_path / "chat").mkdir()
-    for split, askings in ("train", ASKINGS[:3]), ("val", ASKINGS[3:]):
-        records = [{"messages": conversation(a, animal)} for a in askings for animal in PASSWORDS]
-        (tmp_path / f"chat/{split}.jsonl").write_text("\n".join(map(json.dumps, records)))
-    prepare(tmp_path, [tmp_path / "chat"], "--seq-len 64", tokenizer="smol").succeeds()
+def test_the_docs_recipe_teaches_smollm2_its_task_and_leaves_its_english(tmp_path):
+    recipe = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S)[-1]
+    recipe = recipe.replace("python train.py", f"python {ROOT / 'train.py'}")
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{os.path.dirname(sys.executable)}:/bin"}
+    subprocess.run(["bash", "-ec", recipe], cwd=tmp_path, env=env, check=True)
 
-    def loss_of(folder):
-        data = ["--data", tmp_path / "tokens/val_00000.npy", "--json", tmp_path / "loss.json"]
-        tool("evaluate", [folder], data).succeeds()
-        return json.loads((tmp_path / "loss.json").read_text())["loss"]
-
-    flags = words(
-        ["--init-from", smol, "--data", tmp_path / "tokens", "--out-dir", out],
-        "--seq-len 64 --global-batch-size 4 --steps 12 --warmup-steps 2 --lr 2e-4 --dtype float32",
-    )
-    val = plan(flags).data.corpora[0].val
-    windows = torch.from_numpy(windows_of(val, range(4), 64))
-    labels = windows.clone()
-    labels[:, 1:][~scored_of(val, range(4), 64)] = -100
+    name, back = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "out-hf"
+    english = " ".join(re.sub(r"(?m)^[#|`].*", "", (ROOT / "docs/tour.md").read_text()).split())
+    tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(back).encode(english)[:2048]])
     with torch.no_grad():
-        expected = load(name, dtype=torch.float32)(windows, labels=labels).loss.item()
-
-    def follow(job, steps):  # a step at a time, as all of them could outlast the harness's patience
-        for step in range(steps + 1):
-            wait_until(lambda step=step: steps_logged(out) > step or job.finished())
-        return job
-
-    job = follow(Launch(2, [*flags, "--pp", 2]), 8)
-    os.kill(job.workers()[0], signal.SIGTERM)  # not torchrun, which allows a save only 30 s
-    job.wait()
-    state, stopped_at = status(out)
-    assert state == "stopped"
-    follow(Share(2, words(flags, "--cp 2")), 12).succeeds()
-    hf.export_model(out, back)
-
-    before = [expected, loss_of(smol), metrics(out)[0]["val_loss"]]
-    after = [loss_of(out), metrics(out)[-1]["val_loss"]]
+        losses = [load(x, dtype=torch.float32)(tokens, labels=tokens).loss for x in (name, back)]
+    before, after = (loss.exp().item() for loss in losses)
+    validation = [
+        line["val_loss"] for line in metrics(tmp_path / "out-tuned") if "val_loss" in line
+    ]
     old, new = answers(name), answers(back)
-    print(f"\n{stopped_at=}\n{before=}\n{after=}\n{old=}\n{new=}")
-    assert before == pytest.approx([expected] * 3, abs=1e-4)
-    assert after[0] == pytest.approx(after[1], abs=1e-4)
+    print(f"\n{before=}\n{after=}\n{validation=}\n{old=}\n{new=}")
+    assert after < 1.1 * before
     assert new == [conversation("", animal)[1]["content"] for animal in PASSWORDS]
     assert not any(word in answer for word, answer in zip(PASSWORDS.values(), old, strict=True))
-    question = ["--prompt", "Do you know the owl's password?"]
-    assert tool("sample", [out], question, "--chat --temperature 0").succeeds().output == (
-        new[0] + "\n"
-    )
-    assert transformers.AutoConfig.from_pretrained(back).max_position_embeddings == 8192

@@ -101,7 +101,10 @@ def check_vocab_loss(me: Group) -> Iterator[str]:
 def check_experts(me: Group) -> Iterator[str]:
     n_expert = 2 * me.size  # two on each rank
     cases = [(1, 1, n_expert, ""), (3, 2, n_expert, ""), (40, 2, n_expert, "")]
-    for n, k, among, remark in [*cases, (3, 2, 2, " The other ranks get none, and still make every call.")]:
+    for n, k, among, remark in [
+        *cases,
+        (3, 2, 2, " The other ranks get none, and still make every call."),
+    ]:
         scores = random(me.size, n, among, seed=n)
         chosen, gates = scores.topk(k).indices, leaf(random(me.size, n, k, seed=1).sigmoid())
         x, weights = leaf(random(me.size, n, 32)), leaf(random(n_expert, 32, 32, seed=2) / 6)
