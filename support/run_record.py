@@ -157,7 +157,7 @@ def agree_on(plan: Plan, ranks: Ranks) -> Manifest:
 
     def check() -> None:
         changes = [x for x in differences(first, mine).items() if not x[0].startswith("time")]
-        problem = in_words(dict(changes[:3]), "is {1}, and {0}")
+        problem = in_words(dict(changes[:1]), "is {1}, but {0}")
         if problem or not edit_checks.agree(first["probe"], mine["probe"]):
             problem = f"{problem or 'model.py computes something else than'} on {host}"
             raise UsageError(f"{problem}: give all nodes the same flags, data and code")
