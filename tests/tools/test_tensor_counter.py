@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+import model
 from harness import TINY, planned, quick, trainer
 from tools._common.tensor_counter import bytes_of, counting
 
@@ -63,3 +64,9 @@ def test_the_peak_of_a_step_is_what_the_allocator_reports(device):
             trainer(flags).step()
         counted = memory.peak
     assert counted == pytest.approx(max(itertools.accumulate(n for _, n in changes)), rel=0.03)
+
+
+def test_the_mask_of_context_parallel_attention_on_a_gpu_can_be_made_while_counting(device):
+    model._lower_right_mask(2, 4)  # as in the steps before the counted one
+    with counting(device):
+        assert model._lower_right_mask(2, 4).seq_len_kv == 4

@@ -309,3 +309,12 @@ def test_a_tooltip_describes_what_is_drawn_under_the_pointer(hostile_page, tmp_p
     assert "send" in tips["line"] and "party 0" in tips["line"]
     assert "peak" in tips["peak"] and "8.000 to 9.000" in tips["peak"]
     assert "0.000 to 1.000" in tips["pass"] and tips["help"]
+
+
+def test_a_calls_source_is_a_line_of_the_project_and_names_its_pass(out):
+    argv = words(TINY, "--n-layer 1 --ranks 2 --shard-weights --out-dir", [out])
+    Share(0, argv, entry="tools.trace").succeeds()
+    events = json.loads((out / "trace.json").read_text())["traceEvents"]
+    sources = {event["args"]["where"] for event in events if event["cat"] == "start"}
+    assert {source.split(":")[0] for source in sources} == {"parallel.py"}
+    assert any("weights_of, for the B of chunk 0" in source for source in sources)

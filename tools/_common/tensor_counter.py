@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
 class Memory(TorchDispatchMode):
@@ -104,8 +104,12 @@ def counting(device: torch.device | str, existing: bool = False, kind: type = Me
         memory._note(storage)
         return result
 
-    eager: Any = contextlib.nullcontext()
-    if "torch._dynamo" in sys.modules:
-        eager = torch.compiler.set_stance("force_eager")
-    with eager, mock.patch.object(UntypedStorage, "resize_", resize), memory:
-        yield memory
+    with contextlib.ExitStack() as patches:
+        if "torch._dynamo" in sys.modules:
+            patches.enter_context(torch.compiler.set_stance("force_eager"))
+        # Earlier steps have imported this if they need it. A mode keeps torch from making it.
+        if bias := sys.modules.get("torch.nn.attention.bias"):
+            unseen = _disable_current_modes()(bias.causal_lower_right)
+            patches.enter_context(mock.patch.object(bias, "causal_lower_right", unseen))
+        with mock.patch.object(UntypedStorage, "resize_", resize), memory:
+            yield memory
