@@ -141,13 +141,13 @@ def _scatter(group: Group, dim: int, x: Tensor) -> Tensor:
 
 def all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
     """Join the ranks' tensors along `dim`. Backward: reduce-scatter."""
-    gather, scatter = (functools.partial(each, group, dim) for each in (_gather, _scatter))
+    gather, scatter = (functools.partial(f, group, dim % x.ndim) for f in (_gather, _scatter))
     return x if group.size == 1 else _Collective.apply(x, gather, scatter)
 
 
 def reduce_scatter(x: Tensor, group: Group, dim: int) -> Tensor:
     """Sum the ranks' tensors, and keep my part of `dim`. Backward: all-gather."""
-    gather, scatter = (functools.partial(each, group, dim) for each in (_gather, _scatter))
+    gather, scatter = (functools.partial(f, group, dim % x.ndim) for f in (_gather, _scatter))
     return x if group.size == 1 else _Collective.apply(x, scatter, gather)
 
 
@@ -453,6 +453,7 @@ class Pipeline:
         if grads:
             self._inputs[action._replace(chunk=action.chunk - 1)] = grads, []
 
+    @torch.no_grad()
     def _weight_grads(self, layer: nn.Module, micro: int) -> None:
         for add_weight_grad in self._postponed.pop((layer, micro)):
             add_weight_grad()

@@ -14,6 +14,8 @@ from typing import Any
 from tools.exercise._course import Exercise
 from tools.exercise._judging import Wrong
 
+_MENTION = r"(?<![.\w])(\w+(?=[.(])|[A-Z]{4,})"  # a call, a module or a constant
+
 
 @functools.cache
 def _source(module: str) -> tuple[list[str], ast.Module]:
@@ -22,13 +24,13 @@ def _source(module: str) -> tuple[list[str], ast.Module]:
 
 
 def _cut(name: str, solved: bool) -> str:
-    """A function or a class. If not `solved`, only its signature and its docstring."""
+    """A function or a class. If not `solved`, only its signature: docstrings give answers away."""
     module, *path = name.split(".")
     node: Any = _source(module)[1]
     for word in path:
         node = next(child for child in node.body if getattr(child, "name", None) == word)
     first = min(each.lineno for each in [node, *node.decorator_list])
-    last = node if solved else node.body[0] if ast.get_docstring(node) else node.returns
+    last = node if solved else node.returns
     lines = _source(module)[0][first - 1 : last.end_lineno]
     lines += [] if solved else [" " * (node.col_offset + 4) + "raise NotImplementedError"]
     return re.sub(r" +# type: ignore.*", "", "\n".join(lines))
@@ -53,7 +55,7 @@ def write_out(exercise: Exercise, solved: bool) -> str:
         opening = f"class {kind}:  # these take the place of the methods of {owner}\n" * bool(kind)
         parts.append(opening + ("\n\n" if kind else "\n\n\n").join(cuts))
         used = {node.id for node in ast.walk(ast.parse(parts[-1])) if isinstance(node, ast.Name)}
-        used |= set() if solved else {*re.findall(r"(?<![.\w])(\w+)[.(]", exercise.task)}
+        used |= set() if solved else {*re.findall(_MENTION, exercise.task)}
         imports |= _imports(module, used - defined)
 
     lines = sorted(line for line in imports if line.startswith("import"))

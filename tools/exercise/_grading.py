@@ -6,6 +6,7 @@ import pickle
 import signal
 import tempfile
 import traceback
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,13 @@ _PATIENCE, _MOST_CPU = 2.5, 8  # seconds: in which no rank does anything, and th
 
 def _explain(error: BaseException, path: Path) -> str:
     """An exception, at the student's own line."""
-    stack = traceback.extract_tb(error.__traceback__, limit=999)
-    frames = [frame for frame in stack if frame.filename == str(path)]
+    frames = [x for x in traceback.extract_tb(error.__traceback__, 999) if x.filename == str(path)]
     if isinstance(error, SyntaxError):
         return "".join(traceback.format_exception_only(error)).strip()
     if isinstance(error, NotImplementedError) and frames and not error.args:
         return f"{frames[-1].name} is not written yet ({path.name}, line {frames[-1].lineno})."
     lines = [f"{path.name}, line {x.lineno}, in {x.name}:\n    {x.line}" for x in frames[-2:]]
-    if not frames:  # the last line that is not torch's
-        last = [x for x in stack if "/torch/" not in x.filename]
-        place = f"{last[-1].name} could not use what your code gave it"
-        lines = [f"{place}, at {Path(last[-1].filename).name}:\n    {last[-1].line}"]
+    lines = lines or ["After your code had returned, what it left behind could not be used:"]
     return "\n".join([*lines, f"{type(error).__name__}: {str(error)[:400]}"])
 
 
@@ -59,6 +56,9 @@ def _on_a_rank(exercise: Exercise, path: Path, folder: Path) -> list[str]:
             return list(exercise.check(Group("the group", rank, world, dist.new_group())))
     except (Exception, SystemExit, KeyboardInterrupt) as error:
         text = str(error) if isinstance(error, _judging.Wrong) else _explain(error, path)
+        ops = Counter(id(op) for phase, op in _judging.state.events if phase in ("start", "wait"))
+        if isinstance(error, _judging.Wrong) and 1 in ops.values():
+            text += "\nThis rank has started a collective, and not waited for it."
         is_general = world == 1 or isinstance(error, NotImplementedError | SyntaxError)
         where = [] if is_general else [f"On rank {rank} of {world}."]
         case = [] if isinstance(error, NotImplementedError) else [_judging.state.case]

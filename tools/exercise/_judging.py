@@ -48,6 +48,8 @@ def expect(what: str, got: Any, wanted: Any, advice: str = "") -> None:
     if not torch.is_tensor(got) or got.shape != wanted.shape:
         found = f"has the shape {tuple(got.shape)}" if torch.is_tensor(got) else f"is {got!r:.60}"
         raise Wrong(f"{what} should be a tensor of shape {tuple(wanted.shape)}, and {found}.")
+    if (got.dtype, wanted.dtype) == (torch.float32, torch.float64):
+        raise Wrong(f"{what} is float32, and should be float64 like the input. Try `new_empty`.")
     got, wanted = got.detach().double().flatten(), wanted.detach().double().flatten()
     if (is_right := torch.isclose(got, wanted, rtol=1e-8, atol=1e-10)).all():
         return
@@ -56,8 +58,9 @@ def expect(what: str, got: Any, wanted: Any, advice: str = "") -> None:
     for title, values in ("expected", wanted), ("got", got):
         numbers = "".join(f" {x:10.4g}" for x in values[first : first + 8].tolist())
         lines.append(f"    {title:9}{numbers}" + " ..." * (first + 8 < len(got)))
-    if torch.allclose(got, wanted * (ratio := got.dot(wanted) / wanted.dot(wanted)), 1e-6, 1e-9):
-        lines += [f"Every element is {ratio:.4g} times what it should be."] * (len(got) > 1)
+    ratio = got.dot(wanted) / wanted.dot(wanted)
+    if len(got) > 1 and abs(ratio) > 1e-3 and torch.allclose(got, wanted * ratio, 1e-6, 1e-9):
+        lines.append(f"Every element is {ratio:.7g} times what it should be.")
     raise Wrong("\n".join([*lines, advice]).strip())
 
 

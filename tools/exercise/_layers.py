@@ -19,8 +19,8 @@ _SENT = "bytes that a rank sends, forward and backward"
 
 def check_collectives(me: Group) -> Iterator[str]:
     n, mirror = me.size, "It has to get something from every rank that x has reached."
-    for shape, dim in ((1,), 0), ((2, 3), 0), ((2, 3, 4), 1), ((2, 3, 4), 2):
-        long = tuple(size * (n if axis == dim else 1) for axis, size in enumerate(shape))
+    for shape, dim in ((1,), 0), ((2, 3), 0), ((2, 3, 4), -2), ((2, 3, 4), 2):
+        long = tuple(size * (n if axis == dim % 3 else 1) for axis, size in enumerate(shape))
         parts, wholes = random(n, *shape, seed=1), random(n, *long, seed=2)
         if shape == (1,):  # numbers that one can add in one's head
             parts[:, 0], wholes[:] = 1 + torch.arange(n), 10 + 10 * torch.arange(n * n).view(n, n)
@@ -28,9 +28,7 @@ def check_collectives(me: Group) -> Iterator[str]:
         ways = ("all_gather", parts, joined, wholes, summed), ("reduce_scatter", wholes, summed)
         for name, xs, wanted, dys, dx in ways[0], (*ways[1], parts, joined):
             given = f"x is {xs.tolist()} by rank, and the result's gradient {dys.tolist()}"
-            trying(
-                f"{name} along dim {dim}: {given if shape == (1,) else f'x is {[*xs.shape[1:]]}'}."
-            )
+            trying(f"{name} along dim {dim}: {given if shape == (1,) else f'x is {xs[0].shape}'}.")
             y = getattr(parallel, name)(x := leaf(xs[me.rank]), me, dim)
             expect("The result", y, wanted)
             expect("x, after the call,", x, xs[me.rank], "Leave the input as it is.")
@@ -82,10 +80,14 @@ def check_vocab_loss(me: Group) -> Iterator[str]:
         trying(f"This rank has tokens {rows.start} to {rows.stop - 1} of {vocab}, and {given}.")
         mine = leaf(logits[..., rows.start : rows.stop])
         stats = parallel.softmax_stats(mine, targets - rows.start)
+        if getattr(stats, "shape", None) == (2, batch, length):
+            of_target = (mine * (torch.tensor(rows) == targets[..., None])).sum(-1)
+            advice = "Is exp() taken of large numbers?" * (scale > 1)
+            expect("The logsumexp of softmax_stats", stats[0], mine.logsumexp(-1), advice)
+            expect("The target's logit of softmax_stats", stats[1], of_target)
         logsumexp, target_logit = parallel.vocab_parallel_stats(stats, me)
         wanted, my_dy = (x.chunk(me.size, dim=1)[me.rank] for x in (losses, dy))
-        advice = "Is exp() taken of large numbers?" if scale > 1 else "One rank has the target."
-        expect("logsumexp - the target's logit", logsumexp - target_logit, wanted, advice)
+        expect("The loss from vocab_parallel_stats", logsumexp - target_logit, wanted)
         backward(logsumexp - target_logit, my_dy)
         expect("The gradient of my logits", mine.grad, logits.grad[..., rows.start : rows.stop])
         advice = "Two numbers for each token are enough. The logits stay where they are."
@@ -100,12 +102,9 @@ def check_vocab_loss(me: Group) -> Iterator[str]:
 
 def check_experts(me: Group) -> Iterator[str]:
     n_expert = 2 * me.size  # two on each rank
-    cases = [(1, 1, n_expert, ""), (3, 2, n_expert, ""), (40, 2, n_expert, "")]
-    for n, k, among, remark in [
-        *cases,
-        (3, 2, 2, " The other ranks get none, and still make every call."),
-    ]:
-        scores = random(me.size, n, among, seed=n)
+    for n, k, among in (1, 1, 0), (3, 1, 0), (3, 2, 0), (40, 2, 0), (3, 2, 2):
+        remark = " Only rank 0 gets any, and all still make every call." * bool(among)
+        scores = random(me.size, n, among or n_expert, seed=n)
         chosen, gates = scores.topk(k).indices, leaf(random(me.size, n, k, seed=1).sigmoid())
         x, weights = leaf(random(me.size, n, 32)), leaf(random(n_expert, 32, 32, seed=2) / 6)
         y = torch.zeros_like(x)
@@ -159,4 +158,4 @@ def check_context(me: Group) -> Iterator[str]:
         for name, part, whole in zip("qkv", mine, (q, k, v), strict=True):
             expect(f"The gradient of {name}", part.grad, whole.grad[:, :, at])
         most = 4 * (me.size - 1) * mine[1].nbytes
-        yield budget(_SENT, state.sent(), most, "Only the keys and the values have to travel.")
+        yield budget(_SENT, state.sent(), most, "Send k and v alone, with their own heads.")

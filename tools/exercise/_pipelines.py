@@ -14,7 +14,8 @@ from tools._common import collectives, tensor_counter
 from tools.exercise import _steps
 from tools.exercise._judging import Wrong, backward, budget, expect, leaf, random, trying
 
-_SIZES = [(1, 2), (2, 1), (2, 2), (2, 3), (3, 2), (3, 3), (5, 6), (4, 8), (3, 6)]  # pp, n_micro
+# Each is a number of stages and a number of micro-batches.
+_SIZES = [(1, 2), (2, 1), (2, 2), (2, 3), (3, 1), (3, 2), (3, 3), (5, 6), (4, 8), (3, 6)]
 
 
 def _short(event: Any) -> str:
@@ -114,19 +115,18 @@ def _judge_program(schedule: Schedule, train: bool) -> None:
     for stage, program in enumerate(programs):
         if [event for event in program if isinstance(event, Action)] != wanted[stage]:
             raise Wrong(f"Stage {stage}'s actions should be\n{_as_lists(wanted)}\nand are\n{shown}")
-        transfers = []
+        orders = {}  # for each transfer of this stage, what has to come before what
         for action in itertools.chain(*wanted):
             maker = parallel.waits_for(action, len(stage_of)) or action
-            transfer = Transfer(stage_of[maker.chunk], stage_of[action.chunk], action)
-            if transfer.source != transfer.target and stage in transfer[:2]:
-                transfers.append(transfer)
-                order = (maker, transfer) if stage == transfer.source else (transfer, action)
-                if [event for event in program if event in order] != [*order]:
-                    rule = " and then ".join(map(_short, order))
-                    raise Wrong(f"Stage {stage} should have {rule}, once each.\n{shown}")
+            move = Transfer(stage_of[maker.chunk], stage_of[action.chunk], action)
+            if move.source != move.target and stage in move[:2]:
+                orders[move] = [maker, move] if stage == move.source else [move, action]
         own = [event for event in program if isinstance(event, Transfer)]
-        if len(own) > len(transfers):
-            raise Wrong(f"Stage {stage} has a transfer that is not its own, or needless.\n{shown}")
+        for stray in (move for move in own if move not in orders):
+            raise Wrong(f"Stage {stage} has {stray}.\nNo such input comes from or goes to it.")
+        for order in (x for x in orders.values() if [*filter(x.__contains__, program)] != x):
+            rule = " and then ".join(map(_short, order))
+            raise Wrong(f"Stage {stage} should have {rule}, once each.\n{shown}")
         records.append([[_as_call(transfer, stage)] for transfer in own])
     if problem := collectives.replay(records):
         rule = "On NCCL a send blocks until it is received, and messages match by their order."

@@ -1,7 +1,9 @@
 """The checks of what replicas do together: the loss, the mesh and data parallelism."""
 
+import contextlib
 import itertools
 import types
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -22,19 +24,6 @@ def _number(value: float) -> torch.Tensor:
 
 def check_loss(me: Group) -> Iterator[str]:
     trainer = new_trainer({1: "", 3: "--global-batch-size 8", 4: "--pp 2"}[me.size])
-    case, windows = state.case, torch.tensor([[1, 2, 3, 4, 5, 6, -1, -1, -1]])
-    for scored, weight, total in (True, 1.0, 21 / 10), (False, 0.5, 21 / 30):
-        given = "values 1 to 8, of which the last two are padding; 10 scored tokens, and 30 in all"
-        trying(f"add_loss with scored={scored}: {given}.")
-        batch = trainer.model.batch(windows, windows[:, 1:] >= 0)
-        batch.per_target, batch.per_position = 1 / 10, 1 / 30
-        batch.add_loss("x", torch.arange(1.0, 9).double()[None], weight, scored=scored)
-        if [(entry[0], entry[2]) for entry in batch.entries] != [("x", weight)]:
-            raise Wrong(f"Expected one report('x', part, {weight}), and got {batch.entries}.")
-        advice = "It is this micro-batch's part of the global batch's mean, and no mean of its own."
-        expect("The reported part", batch.entries[0][1], _number(total), advice)
-
-    trying(case)
     (loss, grads), size = plain_step(trainer), trainer.cfg.global_batch_size
     everything = trainer.loader.training(torch.arange(size).numpy())
     mine = trainer._my_sequences(size)
@@ -43,6 +32,21 @@ def check_loss(me: Group) -> Iterator[str]:
     own = everything.scored[mine[mine < size]].sum(1).tolist()
     advice = f"This rank's own sequences have {own} scored tokens. Each sequence counts once."
     expect("The result of _count", torch.as_tensor(counts), wanted, advice)
+
+    case, windows = state.case, torch.tensor([[1, 2, 3, 4, 5, 6, -1, -1, -1]])
+    for scored, weight, total in (True, 1.0, 21 / 10), (False, 0.5, 21 / 30):
+        given = "values 1 to 6 and two of padding; the batch has 10 scored tokens, and 30 in all"
+        trying(f"add_loss with scored={scored}: {given}.")
+        batch = trainer.model.batch(windows, windows[:, 1:] >= 0)
+        batch.per_target, batch.per_position = 1 / 10, 1 / 30
+        values = torch.arange(1.0, 9).double()[None]
+        batch.add_loss("x", values * batch.real if scored else values, weight, scored=scored)
+        if [(entry[0], entry[2]) for entry in batch.entries] != [("x", weight)]:
+            raise Wrong(f"Expected one report('x', part, {weight}), and got {batch.entries}.")
+        advice = "It is this micro-batch's part of the global batch's mean, and no mean of its own."
+        expect("The reported part", batch.entries[0][1], _number(total), advice)
+
+    trying(case)
     expect("The loss", _number(trainer.step()["loss"]), loss)
     expect_gradients(trainer, grads)
     yield f"the loss: {loss:.6f} on {me.size} ranks, as of one large batch, with its gradients"
@@ -65,8 +69,9 @@ def check_mesh(me: Group) -> Iterator[str]:
             wanted = [[*map(int, word)] for word in words.split()]
             grid = parallel.lay_out(cfg, world)[name]
             if (got := sorted(grid.reshape(-1, grid.shape[-1]).tolist())) != wanted:
-                advice = "From the slowest axis to the fastest, the order is pp, dp, cp, tp."
-                raise Wrong(f"The {name} groups should be {wanted}, and are {got}.\n{advice}")
+                raise Wrong(f"The {name} groups should be {wanted}, and are {got}.")
+            if name == "tp" and grid.ndim != 4:
+                raise Wrong(f"The tp grid should be (pp, dp, cp, tp), and is {[*grid.shape]}.")
             made = [mock.Mock(side_effect=list) for _ in range(world)]  # each rank's new_group
             for rank, ranks in ((rank, row) for row in wanted for rank in row):
                 group = parallel.my_group(name, grid, rank, made[rank])
@@ -113,7 +118,7 @@ def check_gradient_sums(me: Group) -> Iterator[str]:
 
 def check_zero1(me: Group) -> Iterator[str]:
     for lengths, n in ([3, 5], 2), ([1, 12, 2], 3), ([2], 4), ([7, 1, 9, 30], 5):
-        trying(f"A bucket of shards with {lengths} elements, for {n} sharers.")
+        trying(f"Shards of {lengths} elements, for {n} sharers. Each value is its own place.")
         shares: list[list] = []
         for rank in range(n):
             replicas, half = parallel.Replicas(Group("dp", rank, n)), Group("tp", 1, 2)
@@ -131,16 +136,15 @@ def check_zero1(me: Group) -> Iterator[str]:
                 problem = f"The shard is elements {length} to {2 * length - 1} of its parameter"
                 raise Wrong(f"{problem}. The shares should cover it once, and have {found}.")
             for places, share in zip(found, its, strict=True):
-                advice = "Here each value is its own place. A share is a view, and not a copy."
-                expect("A share's weights", share.weights, torch.tensor(places), advice)
-                expect("A share's grad, negated,", -share.grad, torch.tensor(places), advice)
+                expect("A share's weights", share.weights, torch.tensor(places))
+                expect("A share's grad, negated,", -share.grad, torch.tensor(places))
     yield "shares: they cover each shard exactly once"
 
     for limit in 0.01, 100, 0:
         trainer = new_trainer(f"--grad-clip {limit}" + " --optimizer-instances 2" * (me.size == 4))
         _, grads = plain_step(trainer)
         norm = torch.cat([grad.flatten() for grad in grads.values()]).norm()
-        advice = "All ranks' terms are added up, so each element may be in only one rank's."
+        advice = "It is the root of the sum of all ranks' terms. Each square belongs in one term."
         expect("The gradient's norm", _number(trainer.step()["grad_norm"]), norm, advice)
         factor = min(1, limit / (norm + 1e-6)) if limit else 1
         advice = f"The whole gradient's norm is {norm:.4f}, so every rank scales by {factor:.4g}."
@@ -150,26 +154,33 @@ def check_zero1(me: Group) -> Iterator[str]:
 
 def check_zero3(me: Group) -> Iterator[str]:
     trainer = new_trainer("--shard-weights --n-layer 12 --n-embd 64 --ffn-hidden 256 --seq-len 8")
-    buckets, ahead = trainer.data_parallel.buckets, list[bool]()
-    block = sum(bucket.weights.nbytes for bucket in buckets) / 12
+    block = sum(bucket.weights.nbytes for bucket in trainer.data_parallel.buckets) / 12
 
     def note(layer: Any, _: Any) -> None:
         if not all(x.untyped_storage().nbytes() for x in layer.parameters()):
-            raise Wrong("A layer began to run while its weights had no memory.")
-        phases = [phase for phase, op in state.events if op.meaning == "all_gather"]
-        ahead.append(phases.count("start") > phases.count("wait"))
+            raise Wrong("A layer began to run while its weights had no memory: gather them again.")
+        if any(x.shard.bucket._pending for x in layer.parameters()):
+            raise Wrong("A layer began to run while its weights were on their way.")
+
+    @contextlib.contextmanager
+    def observe(what: Any, _: Any) -> Iterator[None]:
+        yield
+        state.events += [("layer", None)] * isinstance(what, torch.nn.Module)
 
     for layer in trainer.model.layers:
         layer.register_forward_pre_hook(note)
+    trainer.pipeline.observers.append(observe)
     _, grads = plain_step(trainer)
     with tensor_counter.counting("cpu") as memory:
         trainer.step()
     expect_gradients(trainer, grads, "Were the weights all there when the layer ran?")
     advice = "A layer's weights need memory only while it runs, or is the next to run."
     yield budget("the step's peak memory, in bytes", memory.peak, 13 * block, advice)
-    advice = "Start the next layer's gather before this one runs, and wait for it only later."
-    alone = ahead[:14].count(False)
-    yield budget("forward passes with no gather under way", alone, 1, advice)
+    n_layers = itertools.accumulate(phase == "layer" for phase, _ in state.events)  # so far
+    gathers = zip(n_layers, state.events, strict=True)
+    moments = Counter((n, id(op)) for n, (_, op) in gathers if op and op.meaning == "all_gather")
+    advice = "In both passes, gather the next layer while this one runs, or keep it if it is this."
+    yield budget("gathers during which no layer runs", [*moments.values()].count(2), 1, advice)
 
     saver = checkpoint.Checkpointer(state.folder, trainer.ranks)
     saver.emergency_save(trainer.state, trainer.boxes(once=True), {})

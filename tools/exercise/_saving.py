@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -32,7 +33,8 @@ def _what_is_wrong(out: Path, is_due: bool) -> str | None:
             return f"{path.name}, but {error.args[0].replace(f'{path}/', '')}"
         names = checkpoint.read_manifest(path)["files"]
         return None if "notes.txt" in names else "a manifest that does not list notes.txt"
-    return "no checkpoint, although the function has returned" if is_due else None
+    left = [f"{path.relative_to(out)}/" for path in out.rglob("*") if path.is_dir()] or "nothing"
+    return f"{left} in out/, although the function has returned" if is_due else None
 
 
 def check_commit(_: Group) -> Iterator[str]:
@@ -50,6 +52,8 @@ def check_commit(_: Group) -> Iterator[str]:
                 raise Wrong(f"The power fails after{calls}\nThe disk may then have {problem}.")
     n_outcomes = sum(len({*moment.survivors()}) for moment in moments)
     yield f"power cuts: at {len(moments)} moments, and all {n_outcomes} outcomes are all or nothing"
+    trying("Another checkpoint, for which `attachments` is None.")
+    checkpoint.write(state.folder / "other", [[Box("model.x", (4,), 0, torch.ones(4))]], {})
     syncs = sum("sync" in moment.call for moment in moments)
     yield budget("syncs", syncs, 8, "Each one waits for the disk. Sync a thing only once.")
 
@@ -76,11 +80,11 @@ def check_resharding(_: Group) -> Iterator[str]:
         whole = torch.arange(edges[-1], dtype=dtype).view(2, -1)
         saved = f"A tensor of {dtype} was saved in pieces with the edges {edges}"
         trying(f"{saved}, and each value is its own place. This rank wants [{start}, {stop}).")
-        unfilled = torch.full([stop - start], -9, dtype=dtype)
+        unfilled = torch.full([stop - start], -9, dtype=torch.float64)
         boxes = [Box("model.x", tuple(whole.shape), start, unfilled)]
         boxes.append(Box("model.other0", (2,), 1, torch.zeros(1, dtype=dtype)))
         checkpoint.load(*_stored(whole, edges), boxes)
-        advice = "-9 was never filled in, and -1 is of the tensor before it in the file."
+        advice = "(The box began full of -9, and the tensor before this one in the file is all -1.)"
         expect("The box", boxes[0].data, whole.flatten()[start:stop], advice)
         expect("A second box of the same call", boxes[1].data, -torch.ones(1))
     yield f"cuts: all {len(cases)} load rightly"
@@ -92,10 +96,10 @@ def check_resharding(_: Group) -> Iterator[str]:
     advice = "Read only the overlap, or every rank of a large run reads the whole model."
     yield budget("bytes in memory to load 4,000", tracemalloc.get_traced_memory()[1], 1e5, advice)
     manifest["tensors"]["model.x"]["boxes"].pop()
-    for name, size in ("model.x", 1 << 20), ("model.x", 8), ("model.y", 8):
-        trying(f"The checkpoint has only half of a model.x of {1 << 20}. We want {name} of {size}.")
+    for name, shape in ("model.x", (1 << 20,)), ("model.other0", (1, 2)), ("model.y", (8,)):
+        trying(f"There is half of model.x, and model.other0 is (2,). We want {name} as {shape}.")
         try:
-            checkpoint.load(path, manifest, [Box(name, (size,), 0, torch.empty(size))])
+            checkpoint.load(path, manifest, [Box(name, shape, 0, torch.empty(shape).view(-1))])
         except CheckpointError:
             continue
         raise Wrong("Expected a CheckpointError. Without one the run goes on with made-up numbers.")
@@ -106,14 +110,14 @@ def _check_vote(ranks: checkpoint.Ranks) -> None:
         trying("A vote in which only rank 1 says yes." if len(answers) == 1 else "Three questions.")
         if (got := ranks.vote(*answers)) != wanted:
             problem = f"It answered {answers}, should get {[*map(bool, wanted)]}, and got {got}"
-            raise Wrong(f"{problem}.\nA rank that stops alone leaves the others waiting for it.")
+            raise Wrong(f"{problem}.\nEvery rank has to join the sum, or one stops alone.")
 
 
 def check_emergency(me: Group) -> Iterator[str]:
     _check_vote(checkpoint.Ranks(dist.group.WORLD))
     trainer, emergency = new_trainer("--steps 6 --eval-every 0"), checkpoint.Emergency()
     saver = checkpoint.Checkpointer(state.folder, checkpoint.Ranks(dist.new_group()), warn=len)  # type: ignore[arg-type]
-    saver.before_commit, save = lambda: time.sleep(0.2), saver.save  # a slow disk
+    saver.before_commit = commit = mock.Mock(side_effect=lambda: time.sleep(0.2))  # a slow disk
     trying("Rank 1 alone gets SIGTERM, in the middle of step 3.")
     if not callable(signal.getsignal(signal.SIGTERM)):
         raise Wrong("SIGTERM has no handler, so it would kill the rank.")
@@ -128,7 +132,8 @@ def check_emergency(me: Group) -> Iterator[str]:
                 signal.raise_signal(signal.SIGTERM)
             except (SystemExit, KeyboardInterrupt):
                 raise Wrong("The handler ends the rank, and the others wait for it.") from None
-            vars(saver)["save"] = save
+            del vars(saver)["save"]
+            emergency.declare("another reason")
 
     trainer.model.layers[1].register_forward_pre_hook(interrupt)
     plan = trainer.cfg, trainer.model.cfg, None
@@ -137,18 +142,25 @@ def check_emergency(me: Group) -> Iterator[str]:
     train.loop(trainer, job, emergency, evaluate_first=False)
     if trainer.state.step != 3:
         raise Wrong(f"The loop should end after step 3, and ended after {trainer.state.step}.")
-    for when in "once", "again, at the same step":
-        trying(f"emergency_save is called {when}, after step 3.")
+    if emergency.reason == "another reason":
+        raise Wrong("A second call of declare has replaced the first reason.")
+    for step, when in (3, "with no save"), (4, "while a periodic save of that step is"):
+        trying(f"emergency_save is called after step {step}, {when} under way.")
+        trainer.state.step = step
+        if step == 4:
+            saver.save(trainer.state, *job.checkpoint_of(trainer))
         saver.emergency_save(trainer.state, *job.checkpoint_of(trainer))
-        if not (path := checkpoint.latest(state.folder)) or checkpoint.read_state(path).step != 3:
+        if not (path := checkpoint.latest(state.folder)) or int(path.name[5:]) != step:
             raise Wrong("It returned before the checkpoint was there. The process would end now.")
+    if commit.call_count > 2:
+        raise Wrong("It saved that step a second time, and a scheduler gives little time.")
     yield f"a signal to one rank: all {me.size} stop after step 3, and it is saved"
 
     def full_disk() -> None:
         raise CheckpointError("the disk is full")
 
     trying("The disk is full at the last save.")
-    trainer.state.step, saver.before_commit = 4, full_disk
+    trainer.state.step, saver.before_commit = 5, full_disk
     try:
         saver.emergency_save(trainer.state, *job.checkpoint_of(trainer))
     except CheckpointError:

@@ -23,7 +23,7 @@ def new_trainer(flags: str) -> train.Trainer:
     windows = np.zeros((40, 8), token_files.marked("<u2"))
     for window in windows:
         length = rng.integers(3, 9)
-        window["token"][:length], window["first"][0] = rng.integers(1, 11, length), True
+        window["token"][:length], window["first"][0] = rng.integers(0, 11, length), True
         window["scored"][rng.integers(1, length) : length] = True
     folder.mkdir(exist_ok=True)
     np.save(folder / "chat.npy", windows.flatten())

@@ -15,7 +15,7 @@ def _add_weight_passes(actions, delay):
 class _SplitBackward:
     @staticmethod
     def backward(ctx, dy):
-        x, shard, transpose = ctx.saved_tensors[0].detach(), ctx.shard, ctx.transpose
+        x, shard, transpose = ctx.saved_tensors[0], ctx.shard, ctx.transpose
 
         def weight_pass():
             grad = torch.einsum("...i,...o->io", x, dy)
