@@ -333,10 +333,11 @@ class Ranks:
     def together(self, task: Callable[[], Any], then: Callable[[list], Any] = list) -> Any:
         """Run `task` on every rank, and `then` on rank 0 with the list of their results. All ranks
         return what that gave or, if either failed anywhere, all raise the same error."""
-        outcomes = [self._attempt(task)] * self.size
+        outcomes = [self._attempt(task)] * self.size  # on rank 0, the gather fills in everyone's
         if self.size > 1:
             dist.gather_object(outcomes[0], None if self.rank else outcomes, 0, self.group)
         errors = [outcome for outcome in outcomes if isinstance(outcome, CheckpointError)]
+        # Rank 0's verdict is the first error, or else the result of `then`. The others receive it.
         verdict: list = errors[:1] or [None if self.rank else self._attempt(lambda: then(outcomes))]
         if self.size > 1:
             dist.broadcast_object_list(verdict, 0, self.group)

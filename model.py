@@ -500,6 +500,7 @@ class Transformer(nn.Module):
             rebuilt = functools.cache(functools.partial(_seeded, seed, name, self._builders[name]))
             for path, param in layer.named_parameters():
                 shard = vars(param)["shard"]
+                # Without a trainer there is no share, and this rank fills all of its shard.
                 _, start, values, _ = shard.share or (shard, shard.start, param.view(-1), None)
                 where = slice(start, start + len(values))
                 if shard.role in ("gain", "bias"):
@@ -687,6 +688,7 @@ def softmax_stats_in_blocks(head: Head, x: Tensor, targets: Tensor, batch: Batch
             logits = smaller_head.logits(block_x, its_batch := replace(batch, entries=[]))
         if its_batch.entries:  # each block would count it again
             raise parallel.EditError("Head.logits sees only some logits: report from Head.forward")
+        # That is torch's name for the last node of a matmul with several leading dimensions.
         if logits.grad_fn and logits.grad_fn.name() != "UnsafeViewBackward0":
             is_bare = False  # more than a matmul made them, such as a soft cap
         return head.softmax_stats(logits, targets - first)

@@ -704,7 +704,8 @@ def build_mesh(cfg: Any, rank: int, world: int, device: torch.device, new_group:
     axes: Any = {name: group(name, grids[name]) for name in sorted(grids)}
     stage_of = placement(make_schedule(cfg.schedule, cfg.pp, 1, cfg.virtual_stages))
     same_rows = grids["tp"].flatten(1, 2).mT  # (pp, tp, dp x cp)
-    # The stages of the embedding and of the head each have their own copies of a tied table.
+    # The stages of the embedding and of the head each have their own copies of a tied table. If
+    # those are two stages, its groups are named "tied", and `DataParallel` sums over them last.
     ends = same_rows[sorted({stage_of[0], stage_of[-1]})]
     return Mesh(
         device,

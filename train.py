@@ -58,6 +58,7 @@ def train(argv: Sequence[str]) -> int:
             trainer.model.initialize(cfg.seed, cfg.init_std)
 
         # A fine-tune begins with an evaluation, and so does a launch after one that was cut short.
+        # On a first reading, go on at `loop`.
         step = trainer.state.step
         evaluate_first = evaluates_at(cfg, step) and not job.has_logged_evaluation(step)
         if evaluate_first and step == 0:
@@ -161,7 +162,8 @@ class Trainer:
         """One update. Returns its metrics, which are the same on every rank."""
         cfg, state, buckets = self.cfg, self.state, self.data_parallel.buckets
 
-        # Data. The counter alone decides which sequences are in the global batch.
+        # Data. The counter alone decides which sequences are in the global batch. `mine` has this
+        # rank's numbers in it, and those from `size` on are spares that count for nothing.
         size = cfg.global_batch_size
         mine = self._my_sequences(size)
         samples = state.consumed_train_samples + mine % size  # a spare one repeats a real one
@@ -240,7 +242,8 @@ class Trainer:
 
     def _count(self, sequences: Sequences, counts: np.ndarray, size: int) -> list[int]:
         """The global batch's tokens in the loss mask, and those that are not padding. In text both
-        are all of them. In chat data only the answers are scored."""
+        are all of them. In chat data only the answers are scored. `counts` is False for a
+        spare sequence."""
         if not sequences.masked:
             return [size * self.cfg.seq_len] * 2
         mine = torch.stack([sequences.scored, sequences.windows[:, :-1] >= 0])[:, counts]

@@ -255,8 +255,8 @@ def open_data(cfg: Config, models: Tokenizer | None, old: Manifest | None = None
 
     for _, _, train, val, _ in corpora:
         if not (train.windows and val.windows):
-            remedy = f"use more data, or a --seq-len below {min(train.length, val.length)}"
-            raise UsageError(f"a split of {train.sources[0].path} is too short: {remedy}")
+            problem = f"a split of {train.sources[0].path} has {min(train.length, val.length)}"
+            raise UsageError(f"{problem} tokens: use more data, or a --seq-len below that")
         if cfg.mask_documents:
             train.end_of_text = val.end_of_text = _end_of_text(train.sources[0], tokenizer)
     return Data(corpora, tokenizer)

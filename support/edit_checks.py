@@ -20,6 +20,9 @@ from support import RunError, UsageError
 
 SOURCE = Path(model.__file__).read_bytes()  # now, since it may be edited while the run goes on
 PARTS = "logits", "training"  # of a probe
+# The layers, positions and gains of its miniatures: a deep one, a long one, and one whose values
+# are large enough to meet a clamp.
+MINIATURES = (32, 32, 1), (2, 2100, 1), (2, 32, 30)
 
 
 @functools.lru_cache(maxsize=4)
@@ -60,7 +63,7 @@ def match_one_process(net: model.Transformer) -> None:
 
 
 def checked_schedule(cfg: Any, n_micro: int) -> parallel.Schedule:
-    """`parallel.make_schedule`, if it has each pass once, on its stage, in a possible order."""
+    """`parallel.make_schedule`, if it has each pass once, and on its stage."""
     schedule = parallel.make_schedule(cfg.schedule, cfg.pp, n_micro, cfg.virtual_stages)
     found = Counter((stage, action) for stage, its in enumerate(schedule) for action in its)
     passes = itertools.product("FBW", enumerate(cfg.stage_of), range(n_micro))
@@ -69,7 +72,6 @@ def checked_schedule(cfg: Any, n_micro: int) -> parallel.Schedule:
         if (count := found[stage, action]) or action.kind != "W":
             problem = f"with {n_micro} micro-batches, stage {stage} has {action} {count} times"
             raise RunError(f"{problem}: make_schedule has to list it {wanted[stage, action]} times")
-    parallel.timeline(schedule)
     return schedule
 
 
@@ -141,7 +143,7 @@ def check_replicas_agree(net: model.Transformer, ranks: Any) -> None:
 # --- What the model computes ---------------------------------------------------------------------
 
 
-def miniature(shape: model.ModelConfig, n_layer: int, length: int, dropout: float = 0.0) -> tuple:
+def miniature(shape: Any, n_layer: int, length: int, gain: float, dropout: float = 0.0) -> tuple:
     """A small float64 model with all the features of this shape, whose every number comes from its
     name, and (1, length + 1) tokens. RandomState's numbers are the same in every numpy."""
     most = dict(vocab_size=97, n_layer=n_layer, n_embd=64, n_head=2, ffn_hidden=24, n_expert=4)
@@ -151,8 +153,8 @@ def miniature(shape: model.ModelConfig, n_layer: int, length: int, dropout: floa
     net = model.Transformer(shape, length, dtype=torch.float64, dropout=dropout, balance_coef=1.0)
     tensors = {shard.name: shard.param.requires_grad_() for shard in parallel.shards_of(net)}
     for name, x in (tensors | net.saved_buffers()).items():
-        values = np.random.RandomState(zlib.crc32(name.encode())).normal(x.ndim < 2, 1 / 6, x.shape)
-        x.data.copy_(torch.as_tensor(values) if x.is_floating_point() else x)
+        noise = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 1 / 6, x.shape)
+        x.data.copy_(torch.as_tensor(noise + gain * (x.ndim < 2)) if x.is_floating_point() else x)
     return net, torch.arange(length + 1)[None] ** 3 // 5 % shape.vocab_size
 
 
@@ -173,13 +175,13 @@ def _check_cuts(net: model.Transformer, batch: model.Batch) -> None:
 
 @functools.lru_cache(maxsize=4)
 def probe(shape: model.ModelConfig, seq_len: int, dropout: float) -> dict[str, Any]:
-    """A few numbers that only the behaviour of model.py decides: the last logits of a deep
-    miniature and of a long one, and the deep one's loss and gradient. They are the same on any
+    """A few numbers that only the behaviour of model.py decides: some logits of each
+    miniature, and the deep one's loss and gradient. They are the same on any
     machine, up to float64's rounding, and take no longer for a larger model."""
     try:
-        net, tokens = miniature(shape, 32, min(seq_len, 32), dropout)
-        long, more = miniature(shape, 2, min(seq_len, 2100))
-        logits = [*net.eval()(tokens[:, 1:])[0, -1, :4], *long.eval()(more[:, 1:])[0, -1, :4]]
+        nets = [miniature(shape, n, min(seq_len, t), gain, dropout) for n, t, gain in MINIATURES]
+        deep, long, large = (net.eval()(tokens[:, 1:])[0] for net, tokens in nets)
+        logits, (net, tokens) = [*deep[-1, :4], *long[-1, :4], large.abs().mean() / 10], nets[0]
         batch, x, loss = net.train().batch(tokens, tokens[:, 1:] != 1), None, torch.zeros(())
         batch.noise = tokens[:, 1:] * 44_444_444 if dropout else None
         batch.per_target = batch.per_position = 1 / batch.tokens.numel()

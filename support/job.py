@@ -89,9 +89,9 @@ class Job:
         earlier = self.ranks.on_rank_0(self._folder.read).get("source", {})
 
         def check(path: Path, manifest: Manifest) -> None:
-            if cfg.branch_from:
-                run_record.check_same_run(path, manifest, self._record, self.given, finished=-1)
-                self._old = manifest
+            if cfg.branch_from:  # other settings need steps to act on, as in a finished run
+                self._old, step = manifest, manifest["state"]["step"]
+                run_record.check_same_run(path, manifest, self._record, self.given, step)
             self._source = {"named": named, "checkpoint": os.path.realpath(path)}
             self._record["origin"] = run_record.new_origin(cfg, manifest)
 

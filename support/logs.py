@@ -173,9 +173,9 @@ def what_goes_on(old: Manifest, new: Manifest, given: dict[str, Any]) -> Iterato
     cfg, step = run_record.old_config(new), old["state"]["step"]
     names = [x for x in run_record.kept_from(old) if x not in (*given, "init_std")]
     kept = {x: (vars(cfg)[x],) for x in names if vars(cfg)[x] not in (None, FIELDS[x].default)}
-    changes = run_record.differences(old, new)
+    changes = {k: x for k, x in run_record.differences(old, new).items() if k != "stop_after"}
     yield from [f"kept    {run_record.in_words(kept, '{}')}"] * bool(kept)
-    yield from (f"changed {run_record.in_words({name: changes[name]})}" for name in changes)
+    yield from (f"changed {run_record.in_words({x: changes[x]})}" for x in changes)
     if "warmup_steps" in given and "warmup_steps" in changes and cfg.warmup_steps <= step:
         yield f"WARNING: --warmup-steps counts from step 0, so it has no effect after step {step}"
 
@@ -261,7 +261,6 @@ class History:
         if self._resumed_line and line["step"] == json.loads(self._resumed_line)["step"]:
             self._lines.end -= len(self._resumed_line)  # a late evaluation extends its step's line
             line = json.loads(self._resumed_line) | line
-        self._resumed_line = b""
         self._lines.write(json.dumps(line).encode() + b"\n")
 
     def sync(self) -> None:

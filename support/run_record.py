@@ -15,7 +15,6 @@ from support.config import FIELDS, SHAPE, Config, dashed
 from support.data import Data, Order, open_data
 from support.token_files import Tokenizer, listed
 
-_NEW_RUN = "use a new --out-dir, with --branch-from or --init-from to start from this run"
 _IDLE = "log_every", "save_every", "save_minutes", "keep_last", "keep_every"  # in a finished run
 
 
@@ -59,7 +58,9 @@ def inherit(cfg: Config, given: dict[str, Any], own: bool = False) -> tuple[Mode
         setattr(cfg, name, theirs := getattr(shape, name))
         if given.get(name, theirs) != theirs:
             problem = f"{dashed(flag)} has {dashed(name)} {theirs}, not {given[name]}"
-            raise UsageError(f"{problem}: {f'{_NEW_RUN}, or ' * own}leave out {dashed(name)}")
+            raise UsageError(
+                f"{problem}: {'use a new --out-dir, or ' * own}leave out {dashed(name)}"
+            )
     imported = origin_of(manifest).get("imported", {}).get("config", {})
     if "router_aux_loss_coef" in imported and "moe_aux_coef" not in given:
         cfg.moe_aux_coef = imported["router_aux_loss_coef"] * shape.moe_top_k  # theirs is k x ours
@@ -146,8 +147,8 @@ def differences(old: Manifest, new: Manifest) -> dict[str, tuple]:
 
 
 def in_words(changes: dict[str, tuple], form: str = "{} -> {}") -> str:
-    names = {name: name if " " in name else dashed(name) for name in changes}
-    return ", ".join(f"{names[name]} {form.format(*changes[name])}" for name in changes)
+    short = {k: [f"{x:.9g}" if isinstance(x, float) else x for x in changes[k]] for k in changes}
+    return ", ".join(f"{k if ' ' in k else dashed(k)} {form.format(*short[k])}" for k in short)
 
 
 def agree_on(plan: Plan, ranks: Ranks) -> Manifest:
@@ -206,8 +207,8 @@ def check_tensors(path: Path, manifest: Manifest, net: Any, may_add: bool = Fals
 def check_code(path: Path, manifest: Manifest, parts: Any = edit_checks.PARTS) -> None:
     """Refuse a checkpoint that model.py, as it is now, would turn into another model."""
     if not edit_checks.fits(read_shape(manifest), manifest.get("probe"), parts):
-        problem = f"model.py computes something else than the code that wrote {path}"
-        raise UsageError(f"{problem}: put that back, from {path.resolve() / 'model.py'}")
+        problem = f"an edit has changed the model that was saved with {path.resolve() / 'model.py'}"
+        raise UsageError(f"{problem}: undo it (see parallel.py too), or use --init-from")
 
 
 def check_same_run(path: Path, old: Manifest, new: Manifest, given: Any, finished: int) -> None:
@@ -231,7 +232,11 @@ def check_same_run(path: Path, old: Manifest, new: Manifest, given: Any, finishe
         fixed += [x for x in FIELDS if x not in config.OF_A_LAUNCH and x not in _IDLE]
     if refused := {name: changes[name] for name in fixed if name in changes}:
         problem = f"a {'finished ' * is_over}run with {in_words(refused, '{} (now {})')}"
-        raise UsageError(f"{path} is of {problem}: {'raise --steps, or ' * is_over}{_NEW_RUN}")
+        fix = (
+            "give --data, or " if given and " data " in problem else "raise --steps, or " * is_over
+        )
+        how = "with --init-from" + " or --branch-from" * (not (given or {*fixed[:3]} & {*refused}))
+        raise UsageError(f"{path} is of {problem}: {fix}use a new --out-dir, {how}")
     bits = {n: x for n, x in changes.items() if n.removeprefix("the ") in old.get("bitwise", {})}
     if bits and cfg.bitwise and not is_over:
         raise UsageError(f"the bits depend on {in_words(bits)}: undo that, or use --no-bitwise")

@@ -11,13 +11,13 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import support
 from harness import (
+    AS_ON_A_GPU,
     ENV,
     PATIENCE,
     ROOT,
@@ -50,14 +50,10 @@ def gpus(monkeypatch):
                 raise RuntimeError(error)
             return ones(*size, **how)
 
-        def properties(index):
-            return SimpleNamespace(total_memory=gigabytes[index] * 1e9)
-
         monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
         monkeypatch.setattr(torch, "ones", try_gpu)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gigabytes))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-        monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
         monkeypatch.setattr(devices, "memory_limits", list)
 
     return install
@@ -106,6 +102,47 @@ def test_a_freed_layer_leaves_resident_memory_only_under_zero_3(out, flags, kept
         train.loop = loop
     """
     start(2, out, flags, patch=patch).succeeds()
+
+
+def test_a_gpu_run_uses_neither_cudnns_attention_nor_tf32():
+    patch = """
+        torch.cuda.set_device = lambda _: None
+        support.devices.start_mesh(support.config.Config(device="cuda", virtual_stages=1))
+        os._exit(torch.backends.cuda.cudnn_sdp_enabled() or torch.backends.cuda.matmul.allow_tf32)
+    """
+    start(0, "unused", patch=patch).succeeds()
+
+
+@quick
+@pytest.mark.parametrize("flag", ["--bitwise", "--shard-weights", "--dtype float64"])
+def test_what_apples_gpu_cannot_do_is_refused(monkeypatch, flag):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert plan(TINY, "--device mps --dtype float32").cfg.device == "mps"
+    with pytest.raises(support.UsageError, match="--device cpu"):
+        plan(TINY, "--device mps --dtype float32", flag)
+
+
+@quick
+@pytest.mark.parametrize("world", [24, 40, 48, 56])
+def test_every_ranks_row_of_a_bucket_is_aligned_for_nccl(world):
+    trainer = on_meta(plan(TINY, "--dtype bfloat16 --n-layer 1", world=world), 0, world)
+    rows = [x for bucket in trainer.data_parallel.buckets for x in (bucket.weights, bucket.grads)]
+    assert {x[0].nbytes % 16 for x in rows} == {0}
+
+
+def test_deterministic_sums_over_three_tp_ranks_never_use_nccls_reduce_scatter(out):
+    patch = f"""
+        {AS_ON_A_GPU}
+        torch.are_deterministic_algorithms_enabled = lambda: True
+        def check(group, parts, start=parallel.Group.start_reduce_scatter):
+            with collectives.recording() as record:
+                work = start(group, parts)
+            assert group.name != "tp" or record[0][0].kind == "all_to_all"
+            return work
+        from tools._common import collectives
+        parallel.Group.start_reduce_scatter = check
+    """
+    run(4, out, "--tp 4 --n-layer 1 --steps 1", patch=patch)
 
 
 def test_opening_the_communicators_covers_every_collective_of_a_step(out):

@@ -35,6 +35,7 @@ from harness import (
     write_tokens,
 )
 from support import edit_checks
+from tools.hf import _oracle
 
 
 def bare(out, *flags, ranks=0):
@@ -116,8 +117,17 @@ def test_a_tilde_is_the_home_folder_and_the_command_line_wins_over_a_file(tmp_pa
     assert (cfg.out_dir, cfg.val_data, cfg.decay_steps) == (str(tmp_path / "x"), None, None)
 
 
-def test_a_branch_whose_epochs_lie_behind_it_is_refused(out):
-    assert bare(out, ["--branch-from", calm(0)], "--epochs 0.01").wait().code == 2
+@pytest.mark.parametrize("change", ["--epochs 0.01", "--lr 0.5"])
+def test_a_branch_that_would_take_no_step_with_its_settings_is_refused(out, change):
+    assert "raise --steps" in bare(out, ["--branch-from", calm(0)], change).fails().error
+
+
+@pytest.mark.parametrize("change", ["--seed 1", "--seq-len 4", "--optimizer muon", "--lr 0.5"])
+def test_each_way_out_that_a_refused_resume_names_works(out, change):
+    error = start(0, shutil.copytree(calm(0), out), change).fails().error
+    for flag in re.findall(r"--\w+-from", error):
+        run(0, out.with_name(flag), [flag, out], change, "--steps 7")
+    assert out.with_name("--init-from").exists()
 
 
 # --- Code ----------------------------------------------------------------------------------------
@@ -160,6 +170,29 @@ def test_other_code_is_refused_with_the_copy_that_fits_and_a_branch_may_change_i
     assert "transformers" in job.output and not (tmp_path / "theirs").exists()
 
 
+@quick
+@pytest.mark.parametrize(
+    ("owner", "name", "limit"), [(model.Head, "logits", 50), (model.SwiGLU, "activation", 100)]
+)
+def test_a_clamp_that_only_large_values_meet_is_noticed(monkeypatch, owner, name, limit):
+    manifest, plain = checkpoint.read_manifest(checkpoint.latest(calm(0))), getattr(owner, name)
+    shape = model.ModelConfig(**manifest["model"] | {"n_embd": 64})
+    before = edit_checks.probe.__wrapped__(shape, 8, 0.0)
+    monkeypatch.setattr(owner, name, lambda *args: plain(*args).clamp(-limit, limit))
+    assert not edit_checks.fits(shape, before)
+    with pytest.raises(support.UsageError, match="transformers"):
+        _oracle.check_same_computation(shape, "llama")
+
+
+@quick
+def test_rounding_to_float32_on_the_way_is_not_noticed(monkeypatch):
+    shape, plain = model.ModelConfig(256, 32, 4, 2, 64, 64, n_expert=4), model.causal_attention
+    before = edit_checks.probe.__wrapped__(shape, 64, 0.0)
+    rounded = lambda *qkv: plain(*(x.float() for x in qkv)).double()  # noqa: E731
+    monkeypatch.setattr(model, "causal_attention", rounded)
+    assert edit_checks.fits(shape, before)
+
+
 def test_a_refactoring_is_not_refused(out, tmp_path):
     jobs = users_of(shutil.copytree(calm(0), out), edited(tmp_path, diff=REFACTORED))
     assert [job.code for job in jobs] == [0, 0, 0], [job.output for job in jobs]
@@ -183,7 +216,7 @@ def test_each_edit_of_the_docs_changes_the_probe(tmp_path, title):
         from support.edit_checks import agree, probe
         old = checkpoint.read_manifest({str(checkpoint.latest(calm(0, MOE)))!r})
         new = probe(model.ModelConfig(**old["model"]), 8, 0.1)
-        os._exit(7 if len(new["logits"]) == 8 and not agree(old["probe"], new) else 0)
+        os._exit(7 if len(new["logits"]) > 1 and not agree(old["probe"], new) else 0)
     """
     assert start(0, "unused", patch=patch, source=edited(tmp_path, title)).wait().code == 7
 
@@ -198,7 +231,7 @@ def test_the_probe_is_as_small_for_any_model_and_the_same_in_every_layout_and_dt
 
     monkeypatch.setattr(model.Transformer, "__init__", measured)
     huge = model.ModelConfig(128256, 126, 128, 8, 16384, 53248, n_expert=256, moe_top_k=8)
-    assert len(edit_checks.probe(huge, 2**17, 0.0)["logits"]) == 8 and max(sizes) < 2e6
+    assert len(edit_checks.probe(huge, 2**17, 0.0)["logits"]) > 1 and max(sizes) < 2e6
     runs = calm(0, MOE), calm(2, f"{MOE} --pp 2 --dtype float32")
     first, second = (checkpoint.read_manifest(checkpoint.latest(x))["probe"] for x in runs)
     assert edit_checks.agree(first, second)

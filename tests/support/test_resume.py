@@ -117,7 +117,7 @@ def test_another_model_or_other_data_is_refused_and_nothing_is_touched(out, chan
     (changed := out.with_name("changed.txt")).write_text(TEXT.replace("10 squared", "01 squared"))
     before = contents(out)
     job = start(0, out, MOE, change.replace("CHANGED", str(changed)), "--steps 9").fails()
-    assert all(text in job.error for text in (named, "--out-dir", "--init-from"))
+    assert named in job.error and "a new --out-dir" in job.error
     assert contents(out) == before
 
 

@@ -95,6 +95,17 @@ def test_a_replaced_launchs_write_and_rename_that_land_late_change_nothing(out):
     assert_same_run(out, calm(0))
 
 
+def test_a_milestone_whose_first_write_fails_is_saved(out):
+    patch = """
+        errors = [OSError(errno.EIO, "Input/output error")]
+        def once(path, *_):
+            if "step_" in str(path) and errors:
+                raise errors.pop()
+        before(builtins, "open", once)
+    """
+    assert saved(run(2, out, "--keep-every 2", patch=patch)) == [2, 4, 6]
+
+
 def test_a_log_that_can_no_longer_be_written_does_not_stop_the_saves(out):
     stale = "setattr(os, 'pwrite', fail(OSError(errno.ESTALE, 'Stale file handle')))"
     run(0, out, "--save-every 2", patch=f"before(train.Trainer, 'step', lambda *_: {stale})")

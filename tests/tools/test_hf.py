@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -274,6 +275,15 @@ def test_weights_that_are_cut_short_quantized_or_not_finite_are_refused(tmp_path
         with pytest.raises(support.UsageError, match=named):
             hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
         assert os.listdir(tmp_path) == ["theirs"]
+
+
+def test_fused_experts_and_the_hubs_refusal_are_named(tmp_path, monkeypatch):
+    their_model("qwen3 experts").save_pretrained(tmp_path / "fused", save_original_format=False)
+    with pytest.raises(support.UsageError, match="save_original_format=True"):
+        hf.import_model(str(tmp_path / "fused"), tmp_path / "ours")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=OSError("404")))
+    with pytest.raises(support.UsageError, match="404"):
+        hf.import_model("no/such-model", tmp_path / "ours")
 
 
 def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_nothing(tmp_path):

@@ -11,11 +11,11 @@ from tools.hf import _families, _weights
 
 
 def check_same_computation(shape: ModelConfig, kind: str) -> None:
-    """On a deep miniature and a long one, which have all of the model's features."""
+    """On the probe's miniatures, which have all of the model's features."""
     transformers = cli.need("transformers")
     transformers.logging.disable_progress_bar()
-    for n_layer, length in (32, 32), (2, 2100):
-        ours, tokens = edit_checks.miniature(shape, n_layer, length)
+    for n_layer, length, gain in edit_checks.MINIATURES:
+        ours, tokens = edit_checks.miniature(shape, n_layer, length, gain)
         params = {f"model.{shard.name}": shard.param.data for shard in parallel.shards_of(ours)}
         tensors = {}
         for name, their_name, _, transposed in _weights.list_weights(ours.cfg, kind):
@@ -25,6 +25,7 @@ def check_same_computation(shape: ModelConfig, kind: str) -> None:
         theirs = family.from_pretrained(None, config=config, state_dict=tensors, dtype="float32")
         with torch.no_grad():
             errors = (theirs(tokens[:, 1:]).logits - ours.eval()(tokens[:, 1:])).abs().amax(-1)
+        errors /= gain**2  # large values round more
         # In their float32, a token near a tie may go to another expert.
         if not errors[0, length // 2 :].median() < 2e-4 or not errors[0, -9:].median() < 2e-4:
             problem = f"model.py does not compute what transformers' {kind} does"

@@ -159,7 +159,8 @@ def _show(found: Comparison) -> None:
         print(f"\n{found.in_bfloat16}")
     if not found.failure:
         to = found.tolerance or "the bit"
-        print(f"\nOK: {_STEPS} steps and a resume agree to {to}, and obey NCCL's rules")
+        rest = "and obey NCCL's rules" if sizes else "in one process: --all compares layouts"
+        print(f"\nOK: {_STEPS} steps and a resume agree to {to}, {rest}")
     sys.stdout.flush()
 
 
