@@ -53,13 +53,15 @@ while kill -0 "$launchers" 2>/dev/null && [ "$SECONDS" -le "${deadline:-$SECONDS
 done
 
 # A pre-emption with a GraceTime signals the tasks and not this shell. To exit would end the job.
-code=0
-if ! kill -0 "$launchers" 2>/dev/null; then wait "$launchers" || code=$?; fi
+code=
+if ! kill -0 "$launchers" 2>/dev/null; then wait "$launchers"; code=$?; fi
 if [ "$code" = 75 ] && ! $cancelled; then deadline=$SECONDS; fi
 
 state=$(grep -so '"state": "[a-z]*"' "$out/status.json" | cut -d '"' -f 4)
 if [ -n "$deadline" ] && [ "$state" != finished ] && [ "$state" != failed ]; then
     scontrol requeue "$SLURM_JOB_ID"
-else
+elif [ -n "$code" ]; then
     exit "$code"
+else
+    wait "$launchers"
 fi

@@ -58,9 +58,7 @@ def inherit(cfg: Config, given: dict[str, Any], own: bool = False) -> tuple[Mode
         setattr(cfg, name, theirs := getattr(shape, name))
         if given.get(name, theirs) != theirs:
             problem = f"{dashed(flag)} has {dashed(name)} {theirs}, not {given[name]}"
-            raise UsageError(
-                f"{problem}: {'use a new --out-dir, or ' * own}leave out {dashed(name)}"
-            )
+            raise UsageError(f"{problem}: {'use a new --out-dir, or ' * own}leave that flag out")
     imported = origin_of(manifest).get("imported", {}).get("config", {})
     if "router_aux_loss_coef" in imported and "moe_aux_coef" not in given:
         cfg.moe_aux_coef = imported["router_aux_loss_coef"] * shape.moe_top_k  # theirs is k x ours
@@ -232,9 +230,7 @@ def check_same_run(path: Path, old: Manifest, new: Manifest, given: Any, finishe
         fixed += [x for x in FIELDS if x not in config.OF_A_LAUNCH and x not in _IDLE]
     if refused := {name: changes[name] for name in fixed if name in changes}:
         problem = f"a {'finished ' * is_over}run with {in_words(refused, '{} (now {})')}"
-        fix = (
-            "give --data, or " if given and " data " in problem else "raise --steps, or " * is_over
-        )
+        fix = "give --data, or " if given and "data " in problem else "raise --steps, or " * is_over
         how = "with --init-from" + " or --branch-from" * (not (given or {*fixed[:3]} & {*refused}))
         raise UsageError(f"{path} is of {problem}: {fix}use a new --out-dir, {how}")
     bits = {n: x for n, x in changes.items() if n.removeprefix("the ") in old.get("bitwise", {})}

@@ -43,7 +43,7 @@ ROOT = Path(__file__).parent.parent
 SCRATCH = Path(tempfile.mkdtemp(prefix="nanoshard-tests-"))
 atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
 PATIENCE = 240  # seconds, for anything
-quick = pytest.mark.quick
+quick, soak = pytest.mark.quick, pytest.mark.soak
 
 TEXT = "".join(f"{n} squared is {n * n}, which is {('even', 'odd')[n % 2]}.\n" for n in range(150))
 (SCRATCH / "text.txt").write_text(TEXT)

@@ -31,6 +31,7 @@ from harness import (
     plan,
     quick,
     run,
+    soak,
     start,
     trainer,
     write_chat,
@@ -74,7 +75,9 @@ LAYOUTS = [  # ranks, the model, and what only the layout has
     # Many axes at once.
     (8, MUON, "--cp 2 --tp 2 --ep 4 --etp 2 --recompute"),
     (8, f"{DENSE} {SMALL}", "--cp 2 --pp 2 --shard-weights --optimizer-instances 2"),
-    (16, f"{MUON} --tie-embeddings --steps 2", "--tp 2 --cp 2 --pp 2 --ep 2 --shard-weights"),
+    pytest.param(
+        16, f"{MUON} --tie-embeddings", "--tp 2 --cp 2 --pp 2 --ep 2 --shard-weights", marks=soak
+    ),
     # A loss mask.
     (4, CHAT, "--ep 4 --shard-weights --micro-batch-size 1"),
     (4, CHAT, "--tp 2 --pp 2 --ep 2 --micro-batch-size 1 --schedule zero-bubble"),
@@ -84,7 +87,7 @@ LAYOUTS = [  # ranks, the model, and what only the layout has
     (4, ODD_BFLOAT16, "--pp 2 --ep 2 --schedule zero-bubble --recompute --shard-weights"),
     (4, ODD_BFLOAT16, "--ep 4 --optimizer-instances 2"),
     (3, f"{ODD_BFLOAT16} --seq-len 64", "--recompute"),
-    (3, f"{LARGE_MATMULS} --dtype float32", "--shard-weights"),
+    pytest.param(3, f"{LARGE_MATMULS} --dtype float32", "--shard-weights", marks=soak),
     (6, ODD_FLOAT32, "--pp 2 --schedule gpipe --optimizer-instances 3"),
     (4, ODD_FLOAT32, "--ep 2 --shard-weights --optimizer-instances 2"),
 ]

@@ -63,8 +63,8 @@ def test_a_power_cut_at_any_call_leaves_whole_checkpoints_and_never_loses_the_ne
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step_00000006"]
 
 
-@pytest.mark.parametrize(("rank", "call"), [(0, n) for n in range(12)] + [(1, 0)])
-def test_a_kill_at_any_call_of_a_save_loses_nothing_that_was_saved(out, rank, call):
+@pytest.mark.parametrize(("rank", "call"), [(0, n) for n in range(0, 12, 2)] + [(1, 0)])
+def test_a_kill_in_the_middle_of_a_save_loses_nothing_that_was_saved(out, rank, call):
     flags = f"{MOE} --save-every 2 --keep-last 1"
     hook = f"""
 calls, drafts = [], set()

@@ -29,6 +29,7 @@ from harness import (
     plan,
     quick,
     run,
+    soak,
     start,
     trainer,
     words,
@@ -40,8 +41,8 @@ OPTIMIZER = "Another optimizer, and an average of the weights"
 SMALL = "--n-layer 2 --global-batch-size 4"
 
 
-def verify_all(source, *flags):
-    return Share(0, words(TINY, SMALL, "--all", *flags), entry="tools.verify", source=source).wait()
+def verify_all(source, *flags, patch=None):
+    return Share(0, words(TINY, SMALL, "--all", *flags), patch, "tools.verify", source).wait()
 
 
 def tool(name, source, *argv):
@@ -55,7 +56,14 @@ def tensors(out):
 # --- tools.verify --all --------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("title", [BALANCING, "A value residual", "A sliding window", LORA])
+@pytest.mark.parametrize(
+    "title",
+    [
+        BALANCING,
+        "A value residual",
+        *(pytest.param(x, marks=soak) for x in ("A sliding window", LORA)),
+    ],
+)
 def test_verify_all_passes_the_docs_edits(tmp_path, title):
     flags = ["--init-from", calm(0, SMALL)] if title == LORA else []
     layers = "--n-layer 4" if title == "A value residual" else ""  # which interleaving needs
@@ -112,7 +120,11 @@ FAULTS = {
 def test_verify_all_fails_on_a_faulty_edit_with_a_command_that_repeats_it(tmp_path, fault):
     diff, flag, named = FAULTS[fault]
     source = edited(tmp_path, diff=diff)
-    job = verify_all(source)
+    only_that_layout = f"""
+        from tools.verify._all import _LAYOUTS, cli
+        _LAYOUTS[:] = [next(x for x in _LAYOUTS if {flag!r} in " ".join(cli.as_flags(x[1])))]
+    """
+    job = verify_all(source, patch=only_that_layout)
     failures = re.findall(r"(?s)FAILED(.*?)repeat: python -m \S+ (.*?)\n", job.output)
     report, flags = next(failure for failure in failures if flag in failure[1])
     assert job.code == 1 and named in report, job.output

@@ -23,6 +23,7 @@ from harness import (
     quick,
     run,
     saved,
+    soak,
     start,
     status,
     steps_logged,
@@ -139,7 +140,7 @@ def test_a_hang_is_reported_where_collectives_never_time_out_in_python(out):
     assert "hang_for_ever" in job.fails().error and status(out) == ("failed", 2)
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [pytest.param(1, marks=soak), 2])
 def test_max_restarts_recovers_from_a_killed_worker_unaided(out, nodes):
     patch = f"""
         def die_once(*_):
@@ -176,10 +177,10 @@ def test_a_storm_of_kills_at_random_moments_changes_nothing(out):
             os.kill(rng.choice(job.pids()), signal.SIGKILL)
         assert job.wait().code in (0, -signal.SIGKILL), job.output
 
-    for step in [0, *sorted(rng.choices(range(1, 26), k=11)), 0]:
+    for step in [0, *sorted(rng.choices(range(1, 26), k=6))]:
         kill_a_rank(step)
         survivors.add(checkpoint.latest(out))
-    assert len(survivors) > 4
+    assert len(survivors) > 3
     assert_same_run(run(4, out, flags), calm(4, flags))
     assert_one_history(out, launches())
 

@@ -72,7 +72,7 @@ def test_random_settings_are_refused_in_one_line_or_else_give_a_trainer():
 
 @pytest.mark.parametrize("source", ["--init-from", "--branch-from"])
 def test_a_flag_that_contradicts_a_checkpoints_model_is_to_be_left_out(source):
-    assert refusal(TINY, source, [calm(0)], "--n-layer 2").endswith("leave out --n-layer")
+    assert refusal(TINY, source, [calm(0)], "--n-layer 2").endswith("not 2: leave that flag out")
 
 
 @quick

@@ -25,6 +25,7 @@ from harness import (
     quick,
     run,
     saved,
+    soak,
     start,
     status,
     steps_logged,
@@ -52,7 +53,9 @@ def test_resuming_in_the_same_layout_is_exact_to_the_bit(out, ranks, flags):
     assert_one_history(out, launches=2)
 
 
-@pytest.mark.parametrize("optimizer", [pytest.param("adamw", marks=quick), "muon"])
+@pytest.mark.parametrize(
+    "optimizer", [pytest.param("adamw", marks=quick), pytest.param("muon", marks=soak)]
+)
 def test_a_run_can_change_its_layout_at_every_step(out, optimizer):
     flags = f"{MOE} --moe-every 2 --tie-embeddings --optimizer {optimizer}"
     layouts = [

@@ -29,6 +29,7 @@ from harness import (
     n_parameters,
     plan,
     quick,
+    soak,
     start,
     steps_logged,
     wait_until,
@@ -111,7 +112,10 @@ def test_the_peaks_show_what_a_technique_saves():
     assert peak(f"{SMALL} ") > 3 * n_parameters(plan(TINY, SMALL).shape) * 8
 
 
-@pytest.mark.parametrize("where", ['model.Head, "forward"', 'support.optimizers.Optimizer, "step"'])
+@pytest.mark.parametrize(
+    "where",
+    ['model.Head, "forward"', pytest.param('support.optimizers.Optimizer, "step"', marks=soak)],
+)
 def test_a_slow_rank_is_the_one_that_the_others_wait_for(where):
     """Rank 0 shares neither dp nor tp with it, and rank 2 has the clock of another machine."""
     patch = f"""
