@@ -3,8 +3,8 @@
 Runs are real processes that execute train.py under torchrun, on loopback. They start in two ways:
 
     torchrun(...)  a launch of its own, for whatever involves the launcher
-    start(...)     a share of one launch, which imports torch once and then forks for each rank of
-                   each job. That takes a tenth of the time.
+    start(...)     a share of one launch, which imports everything once and then forks for each rank
+                   of each job. That takes a tenth of the time.
 
 Faults come from `patch`: Python source that runs in each rank before train.py's `main`. Modules in
 the folder `source` take the place of the project's.
@@ -115,10 +115,20 @@ def fail(error):
 """
 
 WORKER = """
-import gc, os, runpy, signal, socket, sys, numpy.random
+import gc, hashlib, json, os, pathlib, runpy, signal, socket, sys, numpy.random
 from multiprocessing.connection import Connection
 import torch.distributed.elastic.multiprocessing.errors, tensorboard.summary.writer.record_writer
+import support, train
 gc.freeze()
+
+def remembered(*args, probe=support.edit_checks.probe):
+    "A thousand ranks would spend a sixth of the suite's time on the same few probes."
+    file = pathlib.Path(env["PROBES"] + hashlib.md5(repr(args).encode()).hexdigest())
+    if not file.exists():
+        (draft := file.with_suffix(f".{os.getpid()}")).write_text(json.dumps(probe(*args)))
+        draft.replace(file)
+    return json.loads(file.read_text())
+
 for _ in range(int(sys.argv[2]) - 1):
     if os.fork() == 0:
         break
@@ -133,6 +143,12 @@ while True:
         tests.close()
         os.environ.clear()
         os.environ.update((inherited if "RANK" in env else {}) | env)
+        support.PARENT = os.getppid()
+        if "PROBES" in env:
+            support.edit_checks.probe = remembered
+        for name in [*sys.modules] if "IS_EDITED" in env else []:
+            if name.split(".")[0] in ("train", "model", "parallel", "checkpoint", "support"):
+                del sys.modules[name]
         for stream in 1, 2:
             os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
         if argv[0] == "-m":
@@ -286,6 +302,10 @@ class Share(Job):
         self.running, self.codes = {}, {}
         for rank in range(ranks or 1):
             env = ENV | {"TORCHELASTIC_ERROR_FILE": str(self.folder / f"error{rank}.json")}
+            if source:
+                env["IS_EDITED"] = "1"
+            elif not re.search(r"model|parallel\.|torch\.", (patch or "").replace(AS_ON_A_GPU, "")):
+                env["PROBES"] = str(SCRATCH / "probe_")
             if ranks:
                 env |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
                 env |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))

@@ -63,7 +63,7 @@ LAYOUTS = [  # ranks, the model, and what only the layout has
     (3, DENSE, "--pp 3"),
     (4, DENSE, "--pp 4 --micro-batch-size 4"),
     (4, f"{MOE} --moe-every 3", "--pp 4"),
-    (4, DENSE, "--pp 2 --schedule gpipe"),
+    pytest.param(4, DENSE, "--pp 2 --schedule gpipe", marks=soak),
     (4, DENSE, "--pp 2 --schedule interleaved --shard-weights --recompute"),
     (4, MOE, "--pp 2 --ep 2 --optimizer-instances 2 --schedule zero-bubble --recompute"),
     # Replicas that do not divide the batch, and one that has no micro-batch at all.
@@ -71,7 +71,7 @@ LAYOUTS = [  # ranks, the model, and what only the layout has
     (3, MOE, "--micro-batch-size 4 --shard-weights"),
     (4, DENSE, "--pp 2 --schedule interleaved --micro-batch-size 8"),
     (6, f"{SMALL} --n-expert 3 --moe-top-k 1", "--tp 2 --ep 3 --recompute"),
-    (6, f"{DENSE} {SMALL}", "--cp 2 --optimizer-instances 3"),
+    pytest.param(6, f"{DENSE} {SMALL}", "--cp 2 --optimizer-instances 3", marks=soak),
     # Many axes at once.
     (8, MUON, "--cp 2 --tp 2 --ep 4 --etp 2 --recompute"),
     (8, f"{DENSE} {SMALL}", "--cp 2 --pp 2 --shard-weights --optimizer-instances 2"),
@@ -79,16 +79,16 @@ LAYOUTS = [  # ranks, the model, and what only the layout has
         16, f"{MUON} --tie-embeddings", "--tp 2 --cp 2 --pp 2 --ep 2 --shard-weights", marks=soak
     ),
     # A loss mask.
-    (4, CHAT, "--ep 4 --shard-weights --micro-batch-size 1"),
+    pytest.param(4, CHAT, "--ep 4 --shard-weights --micro-batch-size 1", marks=soak),
     (4, CHAT, "--tp 2 --pp 2 --ep 2 --micro-batch-size 1 --schedule zero-bubble"),
     (4, CHAT, "--cp 2 --tp 2 --ep 2 --micro-batch-size 2 --recompute"),
     # The same bits.
     pytest.param(3, ODD_BFLOAT16, "", marks=quick),
     (4, ODD_BFLOAT16, "--pp 2 --ep 2 --schedule zero-bubble --recompute --shard-weights"),
-    (4, ODD_BFLOAT16, "--ep 4 --optimizer-instances 2"),
-    (3, f"{ODD_BFLOAT16} --seq-len 64", "--recompute"),
+    pytest.param(4, ODD_BFLOAT16, "--ep 4 --optimizer-instances 2", marks=soak),
+    pytest.param(3, f"{ODD_BFLOAT16} --seq-len 64", "--recompute", marks=soak),
     pytest.param(3, f"{LARGE_MATMULS} --dtype float32", "--shard-weights", marks=soak),
-    (6, ODD_FLOAT32, "--pp 2 --schedule gpipe --optimizer-instances 3"),
+    pytest.param(6, ODD_FLOAT32, "--pp 2 --schedule gpipe --optimizer-instances 3", marks=soak),
     (4, ODD_FLOAT32, "--ep 2 --shard-weights --optimizer-instances 2"),
 ]
 

@@ -20,6 +20,7 @@ from harness import (
     plan,
     quick,
     run,
+    soak,
 )
 
 
@@ -127,7 +128,10 @@ def peak_tensors(tmp_path, ranks, flags):
     return [max(numbers) for numbers in zip(*each, strict=True)]
 
 
-@pytest.mark.parametrize("more", ["", "--schedule zero-bubble --dtype bfloat16 --optimizer muon"])
+@pytest.mark.parametrize(
+    "more",
+    ["", pytest.param("--schedule zero-bubble --dtype bfloat16 --optimizer muon", marks=soak)],
+)
 def test_sharded_weights_peak_at_a_share_and_three_layers(tmp_path, more):
     shape = "--n-layer 12 --n-embd 128 --ffn-hidden 256 --seq-len 2 --micro-batch-size 1"
     flags = f"{shape} {more} --shard-weights --stop-after"

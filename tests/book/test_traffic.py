@@ -48,7 +48,7 @@ def test_an_axis_moves_the_bytes_of_its_formula(out, ranks, flags, elements):
     moved = verified(ranks, flags)
     assert {axis: moved[axis] / 8 for axis in elements} == pytest.approx(elements, rel=1e-3)
     assert planned(TINY, SHAPE, flags, f"--ranks {ranks}")[0]["bytes_per_step"] == moved
-    if ranks == 2:
+    if flags in ("--tp 2", "--pp 2 --tie-embeddings", f"{MOE} --moe-top-k 4 --ep 2"):
         assert traced(ranks, out, flags)[0] == moved
 
 

@@ -156,6 +156,7 @@ def test_max_restarts_recovers_from_a_killed_worker_unaided(out, nodes):
     assert_one_history(out, launches=2)
 
 
+@soak
 def test_a_storm_of_kills_at_random_moments_changes_nothing(out):
     rng, survivors = random.Random(0), set()
     flags = (
@@ -177,10 +178,10 @@ def test_a_storm_of_kills_at_random_moments_changes_nothing(out):
             os.kill(rng.choice(job.pids()), signal.SIGKILL)
         assert job.wait().code in (0, -signal.SIGKILL), job.output
 
-    for step in [0, *sorted(rng.choices(range(1, 26), k=6))]:
+    for step in [0, *sorted(rng.choices(range(1, 26), k=11)), 0]:
         kill_a_rank(step)
         survivors.add(checkpoint.latest(out))
-    assert len(survivors) > 3
+    assert len(survivors) > 4
     assert_same_run(run(4, out, flags), calm(4, flags))
     assert_one_history(out, launches())
 

@@ -43,7 +43,7 @@ def refusal(*flags, world=1):
         (1, "--decay-steps 2", "--lr-schedule wsd", "--lr-schedule wsd"),
         (1, "--decay-steps 5 --lr-schedule wsd", "7 steps", "--steps 7"),
         (1, "--vocab-size 100", "--vocab-size 256", "--vocab-size 256"),
-        (1, "--seq-len 1000", f"below {SHORTEST}", f"--seq-len {SHORTEST - 1}"),
+        (1, "--seq-len 1000", f"has {SHORTEST} tokens", f"--seq-len {SHORTEST - 1}"),
     ],
 )
 def test_an_impossible_run_is_refused_with_a_remedy_that_works(world, flags, said, done):

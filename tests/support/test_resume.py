@@ -39,9 +39,13 @@ from test_e2e import write_counters
     [
         pytest.param(2, f"{MOE} --pp 2 --dtype float32", marks=quick),
         (0, f"{MOE} --optimizer muon --dtype bfloat16"),
-        (4, "--n-layer 2 --tp 2 --optimizer-instances 2 --n-expert 8 --ep 2"),
+        pytest.param(
+            4, "--n-layer 2 --tp 2 --optimizer-instances 2 --n-expert 8 --ep 2", marks=soak
+        ),
         (4, f"{DENSE} --n-layer 2 --cp 2 --shard-weights --dtype bfloat16"),
-        (4, f"{MOE} --n-layer 2 --micro-batch-size 4 --tp 2 --pp 2 --etp 2"),
+        pytest.param(
+            4, f"{MOE} --n-layer 2 --micro-batch-size 4 --tp 2 --pp 2 --etp 2", marks=soak
+        ),
     ],
 )
 def test_resuming_in_the_same_layout_is_exact_to_the_bit(out, ranks, flags):

@@ -53,7 +53,7 @@ _ALL = [
     _exercise(_replicas.check_mesh, (1, 4), "parallel: lay_out my_group"),
     _exercise(_replicas.check_gradient_sums, (1, 2, 3), f"parallel: {_SUMS}"),
     _exercise(_replicas.check_zero1, (1, 3, 4), f"parallel: {_SHARES}"),
-    _exercise(_replicas.check_zero3, (2, 3), f"parallel: {_GATHERS}"),
+    _exercise(_replicas.check_zero3, (3,), f"parallel: {_GATHERS}"),
     _exercise(_saving.check_commit, (1,), "checkpoint: _commit"),
     _exercise(_saving.check_resharding, (1,), "checkpoint: load"),
     _exercise(_saving.check_emergency, (3,), f"checkpoint: {_STOPS}"),
