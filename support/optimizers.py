@@ -1,6 +1,7 @@
 """The learning rate, AdamW and Muon."""
 
 import math
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -29,11 +30,11 @@ def learning_rate(cfg: Config, step: int) -> float:
 
 
 def _orthogonalise(x: torch.Tensor) -> torch.Tensor:
-    """Push the singular values of a (rows <= columns) matrix towards 1, by Newton-Schulz."""
-    x = x / x.norm().clamp(min=1e-7)
+    """Push the singular values of each (rows <= columns) matrix towards 1, by Newton-Schulz."""
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, gram.addmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        gram = x @ x.mT
+        x = torch.baddbmm(x, gram.baddbmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
     return x
 
 
@@ -101,18 +102,18 @@ class Optimizer:
         """Muon (Jordan et al. 2024) orthogonalises each matrix's momentum. Doing that to a piece
         of a matrix would be another optimizer in every layout, so the pieces are put together."""
         mine = [x for x in bucket.shares if self._by_muon(x.shard) and x.shard.param.requires_grad]
-        mine = [share for share in mine if len(share.weights)]
-        for share in mine:
+        for share in (mine := [share for share in mine if len(share.weights)]):
             momentum = self.state[share.shard]["momentum"].lerp_(share.grad, 1 - self.cfg.beta1)
             share.grad.lerp_(momentum, self.cfg.beta1)  # Nesterov's direction, in its place
         pieces = bucket.views(parallel.all_gather(bucket.my_grads, bucket.sharers, dim=0))
-        for shard, start, weights, _ in mine:
-            x = parallel.all_gather(pieces[shard], shard.split, dim=0)
-            x = x.to(getattr(torch, self.cfg.dtype))
-            x = _orthogonalise(x) if len(x) <= len(x.T) else _orthogonalise(x.T).T
-            scale = 0.2 * math.sqrt(max(shard.shape))  # as large as AdamW's updates (Liu 2025)
-            weights.mul_(1 - lr * self.cfg.weight_decay)
-            weights.add_(x.flatten()[start:][: len(weights)], alpha=-lr * scale)
+        # Neighbours of one shape are a batch, but under --bitwise none may depend on the others.
+        for _, some in groupby(mine, lambda x: x.shard if self.cfg.bitwise else x.shard.shape):
+            whole = {s: parallel.all_gather(pieces[s.shard], s.shard.split, dim=0) for s in some}
+            x = torch.stack([*whole.values()]).to(getattr(torch, self.cfg.dtype))
+            x = _orthogonalise(x) if x.shape[1] <= x.shape[2] else _orthogonalise(x.mT).mT
+            rate = 0.2 * lr * math.sqrt(max(x.shape[1:]))  # to match AdamW's updates (Liu 2025)
+            for (_, start, w, _), update in zip(whole, x.flatten(1), strict=True):
+                w.mul_(1 - lr * self.cfg.weight_decay).add_(update[start:][: len(w)], alpha=-rate)
 
     # --- Saving and loading ----------------------------------------------------------------------
 

@@ -20,7 +20,7 @@ class Load(NamedTuple):
 
 
 def peak_flops(cfg: Config, gpu: Gpu) -> float:
-    slower = {"float32": 2, "float64": 16}.get(cfg.dtype, 1) if cfg.device == "cuda" else 1
+    slower = 16 if cfg.device == "cuda" and cfg.dtype != "bfloat16" else 1  # without TF32
     return gpu.tflops * 1e12 / slower
 
 
