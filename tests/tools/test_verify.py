@@ -2,8 +2,10 @@
 
 import json
 import re
+import time
 
 import pytest
+import torch.distributed as dist
 
 from harness import (
     MOE,
@@ -16,7 +18,7 @@ from harness import (
     words,
 )
 from support import devices
-from tools._common import collectives
+from tools._common import collectives, launcher
 
 
 def verify(ranks, *flags, patch=None):
@@ -267,3 +269,14 @@ def test_with_ranks_a_crash_is_one_traceback_and_a_hang_says_who_waits():
     (line,) = verify(0, "--ranks 2", patch=hang).fails().output.splitlines()
     assert re.search(r"rank 0 waits at .*; rank 1 waits at patched\.py", line)
     assert verify(0, "--ranks 3 --tp 2").wait().code == 2
+
+
+def test_a_rank_that_waits_long_for_a_busy_one_is_no_hang():
+    def task():
+        while dist.get_rank() == 0 and time.process_time() < 2:
+            pass
+        dist.barrier()
+        time.sleep(0.2 * dist.get_rank())  # so it ends second, and still seems idle
+        return "ended"
+
+    assert launcher.run(task, 2, patience=0.5) == "ended"

@@ -1,6 +1,7 @@
 """Start ranks on this machine without torchrun. They are forks, so torch is imported only once."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -37,7 +38,8 @@ def _watch(tell: Callable, parent: int, patience: float) -> None:
     os._exit(1)
 
 
-def _one_rank(task: Callable, rank: int, world: int, folder: str, pipe: Any, how: Any) -> None:
+def _one_rank(task: Callable, rank: int, world: int, folder: str, pipe: Any, *how: Any) -> None:
+    parent, patience, seconds = how
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
@@ -50,9 +52,10 @@ def _one_rank(task: Callable, rank: int, world: int, folder: str, pipe: Any, how
         with lock, contextlib.suppress(OSError):
             pipe.send(message)
 
-    (watcher := threading.Thread(target=_watch, args=(tell, *how[:2]), daemon=True)).start()
+    watcher = threading.Thread(target=_watch, args=(tell, parent, patience), daemon=True)
+    watcher.start()
     try:
-        store, timeout = dist.FileStore(f"{folder}/store", world), timedelta(seconds=how[2])
+        store, timeout = dist.FileStore(f"{folder}/store", world), timedelta(seconds=seconds)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
         outcome = "done", one_line_errors()(task)()
     except RunError as error:
@@ -65,36 +68,48 @@ def _one_rank(task: Callable, rank: int, world: int, folder: str, pipe: Any, how
     watcher.join()  # until the parent ends us. To leave now would give the others an error too
 
 
+def _listen(pipes: list[Any]) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Until every rank has ended or is idle, or a moment after a failure, in which the others can
+    report theirs. Returns how the ranks ended, and where the idle ones stand."""
+    ended, idle = dict[int, tuple[str, Any]](), dict[int, Any]()
+    earliest, latest = 0.0, math.inf
+    while len(ended) < len(pipes) and time.monotonic() < latest:
+        if time.monotonic() > earliest and all(map((idle | ended).get, range(len(pipes)))):
+            break
+        ready = wait([pipe for rank, pipe in enumerate(pipes) if rank not in ended], 0.1)
+        for rank in map(pipes.index, ready):
+            try:
+                kind, value = pipes[rank].recv()
+            except EOFError:
+                kind, value = "crashed", Stuck(f"rank {rank} crashed")
+            if kind == "idle":
+                idle[rank] = value
+            else:  # those that have waited for this rank may be about to end too
+                ended[rank], earliest = (kind, value), time.monotonic() + 2
+                latest = latest if kind == "done" else time.monotonic() + 0.3
+    return ended, idle
+
+
 def run(task: Callable[[], Any], world: int, timeout: float = 600, patience: float = 30) -> Any:
     """Run the task on so many ranks of a gloo group, and return rank 0's result. If any fails, the
     lowest one's error is raised. The caller must not have started CUDA, or torch's threads."""
     fork, pipes, ranks = multiprocessing.get_context("fork"), [], []
-    idle, ended = dict[int, Any](), dict[int, tuple[str, Any]]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         try:
             for rank in range(world):
-                (ours, theirs), how = fork.Pipe(duplex=False), (os.getpid(), patience, timeout)
-                job = task, rank, world, folder, theirs, how
+                ours, theirs = fork.Pipe(duplex=False)
+                job = task, rank, world, folder, theirs, os.getpid(), patience, timeout
                 ranks.append(fork.Process(target=_one_rank, args=job))
-                ranks[-1].start(), pipes.append(ours), theirs.close()  # type: ignore[func-returns-value]
-            deadline = float("inf")  # after a failure, the others have a moment to report theirs
-            while time.monotonic() < deadline and not all(map((idle | ended).get, range(world))):
-                for pipe in wait([x for rank, x in enumerate(pipes) if rank not in ended], 0.1):
-                    try:
-                        kind, value = pipes[rank := pipes.index(pipe)].recv()  # type: ignore[arg-type]
-                    except EOFError:
-                        kind, value = "crashed", Stuck(f"rank {rank} crashed")
-                    if kind == "idle":
-                        idle[rank] = value
-                    else:
-                        ended[rank] = kind, value
-                        deadline = deadline if kind == "done" else time.monotonic() + 0.3
+                ranks[-1].start()
+                pipes.append(ours)
+                theirs.close()
+            ended, idle = _listen(pipes)
         finally:
             for process in (process for process in ranks if process.pid):
                 process.kill()
                 process.join()
     for _, rank in sorted((kind, rank) for rank, (kind, _) in ended.items() if kind != "done"):
-        raise ended[rank][1]
+        raise ended[rank][1]  # a crash comes first, as it causes failures
     if len(ended) < world:
         places = [f"waits at {idle[r]}" if r not in ended else "has finished" for r in range(world)]
         raise Stuck("a hang: " + "; ".join(f"rank {r} {place}" for r, place in enumerate(places)))
