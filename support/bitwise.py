@@ -19,7 +19,7 @@ import torch
 
 import parallel
 from checkpoint import Box, Ranks
-from model import MixtureOfExperts, Transformer, hash32
+from model import Transformer, hash32
 from support.config import Config
 
 FLAGS = ("micro_batch_size", "tp", "cp", "etp", "dtype", "compile")
@@ -31,8 +31,8 @@ _BLOCK = 64  # kernels may round a tensor's last few elements otherwise, so shar
 def make_sums_exact(net: Transformer, cfg: Config) -> Callable[..., parallel.Bucket]:
     """Prepare the model, and return what makes its buckets. This is the book's only call here."""
     for module in net.modules():
-        if isinstance(module, MixtureOfExperts):
-            module.run = _run_experts_by_sender
+        if getattr(module, "run", None) is parallel.run_experts:
+            vars(module)["run"] = _run_experts_by_sender
     # A gradient gets a term for each micro-batch, tp rank and cp rank, at each use of its weight.
     n_micro = cfg.global_batch_size // cfg.micro_batch_size
     return functools.partial(ExactBucket, max_terms=n_micro * cfg.tp * cfg.cp * MAX_USES)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import parallel
 from checkpoint import Ranks
-from model import Attention, Block, ModelConfig, Norm, SwiGLU, Transformer
+from model import Block, ModelConfig, Transformer
 from support import SMALLER, UsageError, edit_checks
 from support.config import Config
 
@@ -211,12 +211,13 @@ def compile_layers(net: Transformer, cfg: Config, data: Any) -> None:
     torch._dynamo.config.recompile_limit = 64  # training or not, and the experts' sizes
     varies = cfg.mask_documents or any("first" in corpus.train.marks for corpus in data.corpora)
     is_static = cfg.tp == cfg.cp == 1 and not (cfg.has_weight_passes() or cfg.bitwise or varies)
+    # A norm, attention and a SwiGLU are known by their methods, as an edit may rename the classes.
     for module in list[Any](net.modules()):
-        is_dense = isinstance(module, Block) and isinstance(module.ffn, SwiGLU)
-        if isinstance(module, Norm) or (is_static and (is_dense or isinstance(module, Attention))):
+        is_dense = isinstance(module, Block) and hasattr(module.ffn, "activation")
+        if hasattr(module, "normalize") or (is_static and (is_dense or hasattr(module, "rotate"))):
             module.compile()
-        for kind, name in (Attention, "rotate"), (SwiGLU, "activation"), (Block, "dropout"):
-            if isinstance(module, kind):
+        for name in "rotate", "activation", "dropout":
+            if hasattr(type(module), name):
                 setattr(module, name, torch.compile(getattr(module, name)))
         if f := getattr(module, "softmax_stats", None):  # the head's last block has its own size
             module.softmax_stats = torch.compile(lambda *xs, f=f: f(*xs), dynamic=False)

@@ -43,7 +43,7 @@ def outline(shape: model.ModelConfig, seq_len: int) -> model.Transformer:
 def count_parameters(shape: model.ModelConfig, seq_len: int) -> tuple[int, ...]:
     """All of them, those that are trained, and those that one token meets."""
     every = set((net := outline(shape, seq_len)).parameters())
-    mixtures = (each for each in net.modules() if isinstance(each, model.MixtureOfExperts))
+    mixtures = list[Any](x for x in net.modules() if getattr(x, "run", 0) is parallel.run_experts)
     idle = {x for each in mixtures for x in each.experts[shape.moe_top_k :].parameters()}
     kinds = every, {x for x in every if x.requires_grad}, every - idle
     return tuple(sum(x.numel() for x in kind) for kind in kinds)

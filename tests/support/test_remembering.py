@@ -194,7 +194,10 @@ def test_rounding_to_float32_on_the_way_is_not_noticed(monkeypatch):
 
 
 def test_a_refactoring_is_not_refused(out, tmp_path):
-    jobs = users_of(shutil.copytree(calm(0), out), edited(tmp_path, diff=REFACTORED))
+    file = edited(tmp_path, diff=REFACTORED) / "model.py"
+    classes = r"\b(Norm|Attention|SwiGLU|FeedForward|Expert|MixtureOfExperts|Embedding)\b"
+    file.write_text(re.sub(classes, r"My\1", file.read_text()))
+    jobs = users_of(shutil.copytree(calm(0), out), file.parent)
     assert [job.code for job in jobs] == [0, 0, 0], [job.output for job in jobs]
 
 
