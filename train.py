@@ -147,7 +147,7 @@ class Trainer:
         net = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
         edit_checks.match_one_process(net)
         if cfg.compile:
-            devices.compile_layers(net, cfg, data)
+            devices.compile_layers(net, cfg, data.packed)
         # A bucket is one flat buffer of a layer's weights and gradients, and a rank's share is the
         # part that it updates: in one process, all of it. --bitwise has a bucket with exact sums.
         bucket = bitwise.make_sums_exact(net, cfg) if cfg.bitwise else parallel.Bucket

@@ -25,7 +25,6 @@ from support.config import Config
 FLAGS = ("micro_batch_size", "tp", "cp", "etp", "dtype", "compile")
 MACHINE = "threads", "processor", "torch"
 MAX_USES = 16  # how often one forward pass may use the same weight
-_BLOCK = 64  # kernels may round a tensor's last few elements otherwise, so shares are cut at these
 
 
 def make_sums_exact(net: Transformer, cfg: Config) -> Callable[..., parallel.Bucket]:
@@ -41,7 +40,8 @@ def make_sums_exact(net: Transformer, cfg: Config) -> Callable[..., parallel.Buc
 class ExactBucket(parallel.Bucket):
     """During a step `my_grads` is the float64 sum, and after `finish_sum` it is that, rounded."""
 
-    ALIGNMENT = _BLOCK
+    # Kernels may round a tensor's last few elements otherwise, so shares are cut in whole blocks.
+    ALIGNMENT = 64
 
     def __init__(self, shards: list[parallel.Shard], *args: Any, max_terms: int) -> None:
         super().__init__(shards, *args)
@@ -74,7 +74,7 @@ class ExactBucket(parallel.Bucket):
         """No layout cuts a block, so within one a fixed order is enough."""
         terms: list[torch.Tensor] = []
         for piece in self.my_grads.split(1 << 22):
-            sums = piece.view(-1, _BLOCK).square()
+            sums = piece.view(-1, self.ALIGNMENT).square()
             while sums.shape[1] > 1:
                 sums = torch.add(*sums.chunk(2, dim=1))
             terms += exact_pieces(sums).sum((1, 2))

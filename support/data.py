@@ -150,6 +150,7 @@ class Corpus(NamedTuple):
 class Data(NamedTuple):
     corpora: list[Corpus]
     tokenizer: Tokenizer
+    packed: bool  # whether a window has documents that are kept apart, as conversations are
 
 
 def parse_mix(text: str) -> dict[str, tuple[str | None, Fraction]]:
@@ -259,7 +260,7 @@ def open_data(cfg: Config, models: Tokenizer | None, old: Manifest | None = None
             raise UsageError(f"{problem} tokens: use more data, or a --seq-len below that")
         if cfg.mask_documents:
             train.end_of_text = val.end_of_text = _end_of_text(train.sources[0], tokenizer)
-    return Data(corpora, tokenizer)
+    return Data(corpora, tokenizer, cfg.mask_documents or any(x.train.marks for x in corpora))
 
 
 # --- Which window of which source a sample is, as a function of its number -----------------------

@@ -202,15 +202,14 @@ def send(x: torch.Tensor, device: torch.device) -> torch.Tensor:
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
-def compile_layers(net: Transformer, cfg: Config, data: Any) -> None:
+def compile_layers(net: Transformer, cfg: Config, packed: bool) -> None:
     """Compile each block that is one static graph as a whole; they use the same compilation. Our
     collectives, postponed gradients and the varying sizes of documents and of experts' batches
     would break the graph, and there only the element-wise functions are compiled."""
     import torch._dynamo  # takes a second, so only on demand
 
     torch._dynamo.config.recompile_limit = 64  # training or not, and the experts' sizes
-    varies = cfg.mask_documents or any("first" in corpus.train.marks for corpus in data.corpora)
-    is_static = cfg.tp == cfg.cp == 1 and not (cfg.has_weight_passes() or cfg.bitwise or varies)
+    is_static = cfg.tp == cfg.cp == 1 and not (cfg.has_weight_passes() or cfg.bitwise or packed)
     # A norm, attention and a SwiGLU are known by their methods, as an edit may rename the classes.
     for module in list[Any](net.modules()):
         is_dense = isinstance(module, Block) and hasattr(module.ffn, "activation")

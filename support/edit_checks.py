@@ -174,16 +174,18 @@ def _check_cuts(net: model.Transformer, batch: model.Batch) -> None:
 
 
 @functools.lru_cache(maxsize=4)
-def probe(shape: model.ModelConfig, seq_len: int, dropout: float) -> dict[str, Any]:
-    """A few numbers that only the behaviour of model.py decides: some logits of each
-    miniature, and the deep one's loss and gradient. They are the same on any
-    machine, up to float64's rounding, and take no longer for a larger model."""
+def probe(shape: model.ModelConfig, seq_len: int, dropout: float, packed: bool = False) -> dict:
+    """A few numbers that only the behaviour of model.py decides: some logits of each miniature, and
+    the deep one's loss and gradient. They are the same on any machine, up to float64's rounding,
+    and take no longer for a larger model. For a run on `packed` data the deep one's tokens are one
+    lower, which makes the first two padding, and two documents follow those."""
     try:
         nets = [miniature(shape, n, min(seq_len, t), gain, dropout) for n, t, gain in MINIATURES]
         deep, long, large = (net.eval()(tokens[:, 1:])[0] for net, tokens in nets)
-        logits, (net, tokens) = [*deep[-1, :4], *long[-1, :4], large.abs().mean() / 10], nets[0]
-        batch, x, loss = net.train().batch(tokens, tokens[:, 1:] != 1), None, torch.zeros(())
-        batch.noise = tokens[:, 1:] * 44_444_444 if dropout else None
+        logits, (net, ids) = [*deep[-1, :4], *long[-1, :4], large.abs().mean() / 10], nets[0]
+        batch, x, loss = net.train().batch(ids - 1 * packed, ids[:, 1:] != 1), None, torch.zeros(())
+        batch.document_starts = [[2, 5] if packed else []]
+        batch.noise = ids[:, 1:] * 44_444_444 if dropout else None
         batch.per_target = batch.per_position = 1 / batch.tokens.numel()
         _check_cuts(net, batch)
         for layer in net.layers:
@@ -194,7 +196,7 @@ def probe(shape: model.ModelConfig, seq_len: int, dropout: float) -> dict[str, A
     except (RuntimeError, IndexError, AssertionError, ZeroDivisionError):
         # An edit with sizes of its own may not run in miniature. Then only its source can tell.
         numbers = [[zlib.crc32(ast.dump(ast.parse(SOURCE)).encode()) / 7]] * 2
-    return {"seq_len": seq_len, "dropout": dropout, "logits": numbers[0], "training": numbers[1]}
+    return {"inputs": [seq_len, dropout, packed], "logits": numbers[0], "training": numbers[1]}
 
 
 def agree(a: dict[str, Any], b: dict[str, Any], parts: Sequence[str] = PARTS) -> bool:
@@ -204,4 +206,4 @@ def agree(a: dict[str, Any], b: dict[str, Any], parts: Sequence[str] = PARTS) ->
 
 def fits(shape: model.ModelConfig, old: Any, parts: Sequence[str] = PARTS) -> bool:
     """Whether model.py still gives a checkpoint's probe. Released ones have none."""
-    return not old or agree(old, probe(shape, old["seq_len"], old["dropout"]), parts)
+    return not old or agree(old, probe(shape, *old["inputs"]), parts)

@@ -123,7 +123,7 @@ def describe(plan: Plan) -> Manifest:
     cfg, shape, data = plan
     about: Any = {"model": vars(shape), "config": dataclasses.asdict(cfg), "derived": cfg.derived}
     about["data"] = {key: x for each in data.corpora for key, x in each.fingerprints.items()}
-    about |= {"probe": edit_checks.probe(shape, cfg.seq_len, cfg.dropout)}
+    about |= {"probe": edit_checks.probe(shape, cfg.seq_len, cfg.dropout, data.packed)}
     if theirs := optimizers.TORCH_OPTIMIZER:
         about["torch_optimizer"] = getattr(theirs, "func", theirs).__name__
     about |= {"bitwise": bitwise.conditions(cfg)} if cfg.bitwise else {}

@@ -130,6 +130,8 @@ def _evaluate(argv: Sequence[str]) -> None:
         if args.json and args.json.exists():
             _protect_inputs(args, files, path)
         tokens, seq_len = _open_data(args, files, path, manifest)
+        if manifest.get("probe", {}).get("inputs", [False])[-1]:  # logits alone show no packing
+            run_record.check_code(path, manifest)
         model = loading.load_model(path, loading.choose_device(args.device), seq_len)
     names = [f"{'the end of ' * bool(x.skip)}{x.path.name}" for x in tokens.sources if x.length]
     cuts = f"; {tokens.n_cut:,} conversations cut" if tokens.windows and tokens.n_cut else ""

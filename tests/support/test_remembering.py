@@ -32,6 +32,7 @@ from harness import (
     tokens_of,
     tool,
     words,
+    write_chat,
     write_tokens,
 )
 from support import edit_checks
@@ -193,6 +194,27 @@ def test_rounding_to_float32_on_the_way_is_not_noticed(monkeypatch):
     assert edit_checks.fits(shape, before)
 
 
+ACROSS_DOCUMENTS = """\
+-        attend = functools.partial(attention_in_documents, starts=batch.document_starts)
++        attend = causal_attention
+"""
+WITH_PADDING = """\
+-        total = values.flatten().where(real, 0).sum(dtype=dtype)
++        total = values.sum(dtype=dtype)
+"""
+
+
+@pytest.mark.parametrize("diff", [ACROSS_DOCUMENTS, WITH_PADDING], ids=["documents", "padding"])
+def test_an_edit_that_only_packed_data_meets_is_refused_only_there(out, tmp_path, diff):
+    source, chat = edited(tmp_path, diff=diff), write_chat(tmp_path / "chat/a.npy", [3, 4] * 40)
+    start(0, shutil.copytree(calm(0, MOE), tmp_path / "text"), MOE, source=source).succeeds()
+    bare(out, WITHOUT_DATA, MOE, ["--data", chat], "--stop-after 1").succeeds()
+    for entry, argv in ("train", ["--out-dir", out]), ("tools.evaluate", [out, "--data", chat]):
+        job = Share(0, words(argv), entry=entry, source=source).wait()
+        assert job.code == 2 and str(checkpoint.latest(out) / "model.py") in job.output
+    bare(out).succeeds()
+
+
 def test_a_refactoring_is_not_refused(out, tmp_path):
     file = edited(tmp_path, diff=REFACTORED) / "model.py"
     classes = r"\b(Norm|Attention|SwiGLU|FeedForward|Expert|MixtureOfExperts|Embedding)\b"
@@ -218,8 +240,9 @@ def test_each_edit_of_the_docs_changes_the_probe(tmp_path, title):
     patch = f"""
         from support.edit_checks import agree, probe
         old = checkpoint.read_manifest({str(checkpoint.latest(calm(0, MOE)))!r})
-        new = probe(model.ModelConfig(**old["model"]), 8, 0.1)
-        os._exit(7 if len(new["logits"]) > 1 and not agree(old["probe"], new) else 0)
+        new, packed = (probe(model.ModelConfig(**old["model"]), 8, 0.1, x) for x in (False, True))
+        have_run = len(new["logits"]) == len(packed["logits"]) > 1  # and not hashed the source
+        os._exit(7 if have_run and not agree(old["probe"], new) else 0)
     """
     assert start(0, "unused", patch=patch, source=edited(tmp_path, title)).wait().code == 7
 

@@ -84,7 +84,7 @@ def _rehearse(cfg: Config, shape: ModelConfig, mesh: parallel.Mesh, peers: Any, 
     cfg = dataclasses.replace(cfg, global_batch_size=size, compile=False)
     zeros = np.zeros(cfg.seq_len + 1, "u1")
     nothing = Tokens([Source(Path(), zeros.dtype, len(zeros), content=zeros)], cfg)
-    data = _NoData([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN)
+    data = _NoData([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN, packed=False)
     batches, again, growth, filling = {}, list[Any](), 0, 0
 
     @contextlib.contextmanager
