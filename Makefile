@@ -11,9 +11,11 @@ train: .venv/train-ready
 	$(BIN)/python train.py --out-dir $(OUT) $(ARGS)
 	$(BIN)/python -m tools.sample $(OUT) --prompt "def "
 
-# Two tests at a time, because many keep only one core busy.
+# Two tests at a time, because many keep only one core busy. The layouts of test_e2e.py are left to
+# `pytest test_e2e.py`, as tests/book/test_layouts.py has more of them and starts its ranks faster.
 test: .venv/test-ready
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS) \
+		--deselect test_e2e.py::test_a_layout_gives --deselect test_e2e.py::test_a_sharded_optimizer
 
 # DEVICE=cpu rehearses the same tests without a GPU.
 test-gpu: DEVICE = cuda

@@ -72,9 +72,11 @@ ENV["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # scalar kernels take half as long to com
 MOST_RANKS = 16  # that shared jobs have at one time
 
 PRELUDE = """
-import builtins, errno, json, os, signal, sys, threading, time, traceback
+import builtins, errno, gc, json, os, signal, sys, threading, time, traceback
+gc.disable()  # collecting takes a sixth of the imports' time
 import torch, torch.distributed as dist
 import checkpoint, model, parallel, support, train
+gc.freeze(), gc.enable()
 RANK = int(os.environ.get("RANK", 0))
 
 def before(owner, name, action, call=None):
@@ -113,6 +115,8 @@ def fail(error):
         raise error
     return injected_fault
 """
+
+TORCHRUN = "import gc; gc.disable(); from torch.distributed.run import main; gc.freeze(); main()"
 
 WORKER = """
 import gc, hashlib, json, os, pathlib, runpy, signal, socket, sys, numpy.random
@@ -252,8 +256,8 @@ class Launch(Job):
         super().__init__(patch, "train")
         rendezvous = f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port or free_port()}"
         command = words(
-            [sys.executable],
-            f"-m torch.distributed.run --nproc-per-node {ranks} --local-addr 127.0.0.1",
+            [sys.executable, "-c", TORCHRUN],
+            f"--nproc-per-node {ranks} --local-addr 127.0.0.1",
             rendezvous,
             options,
             script or self.script,

@@ -74,7 +74,9 @@ LAYOUTS = [  # ranks, the model, and what only the layout has
     pytest.param(6, f"{DENSE} {SMALL}", "--cp 2 --optimizer-instances 3", marks=soak),
     # Many axes at once.
     (8, MUON, "--cp 2 --tp 2 --ep 4 --etp 2 --recompute"),
-    (8, f"{DENSE} {SMALL}", "--cp 2 --pp 2 --shard-weights --optimizer-instances 2"),
+    pytest.param(
+        8, f"{DENSE} {SMALL}", "--cp 2 --pp 2 --shard-weights --optimizer-instances 2", marks=soak
+    ),
     pytest.param(
         16, f"{MUON} --tie-embeddings", "--tp 2 --cp 2 --pp 2 --ep 2 --shard-weights", marks=soak
     ),
@@ -144,6 +146,7 @@ def test_bfloat16_stays_within_one_percent_and_keeps_its_state_in_float32(out):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+@soak  # test_sharding.py compiles a dense model
 def test_compiling_changes_neither_the_run_nor_the_saved_names(out):
     run(2, out, MOE, "--tp 2 --ep 2 --schedule zero-bubble --recompute --compile")
     assert_same_run(out, calm(0, MOE), 1e-9)

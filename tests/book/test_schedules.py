@@ -211,7 +211,11 @@ def test_a_list_that_cannot_be_right_is_refused_in_one_line(out, actions, named)
     ("ranks", "flags"),
     [
         (2, "--pp 2 --tie-embeddings"),
-        (6, "--pp 3 --n-layer 6 --tie-embeddings --shard-weights --recompute"),
+        pytest.param(
+            6,
+            "--pp 3 --n-layer 6 --tie-embeddings --shard-weights --recompute",
+            marks=pytest.mark.soak,
+        ),
         (4, f"--pp 2 {MOE} --ep 2 --bitwise --micro-batch-size 2"),
     ],
 )

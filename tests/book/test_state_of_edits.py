@@ -59,9 +59,8 @@ def tensors(out):
 @pytest.mark.parametrize(
     "title",
     [
-        BALANCING,
         "A value residual",
-        *(pytest.param(x, marks=soak) for x in ("A sliding window", LORA)),
+        *(pytest.param(x, marks=soak) for x in (BALANCING, "A sliding window", LORA)),
     ],
 )
 def test_verify_all_passes_the_docs_edits(tmp_path, title):

@@ -87,7 +87,7 @@ def test_a_time_limit_saves_and_stops(out):
     assert_stopped_and_resumable(2, out, MOE, step=3)
 
 
-@pytest.mark.parametrize("name", ["TERM", "USR1", "KILL"])
+@pytest.mark.parametrize("name", ["TERM", pytest.param("USR1", marks=soak), "KILL"])
 def test_a_signal_to_the_launcher_or_its_death_saves_and_leaves_no_orphan(out, name):
     patch = 'before(train.Trainer, "step", wait_for_a_stop, call=3)'
     job = torchrun(2, out, MOE, patch=patch)
@@ -125,6 +125,7 @@ def test_a_rank_that_waits_for_a_frozen_peer_says_so(out):
     assert "rank 0 hangs, or a peer of it did not answer" in (out / "status.json").read_text()
 
 
+@soak
 def test_a_hang_is_reported_where_collectives_never_time_out_in_python(out):
     """As on NCCL, whose own time-out aborts the process from C++."""
     patch = """
@@ -140,7 +141,7 @@ def test_a_hang_is_reported_where_collectives_never_time_out_in_python(out):
     assert "hang_for_ever" in job.fails().error and status(out) == ("failed", 2)
 
 
-@pytest.mark.parametrize("nodes", [pytest.param(1, marks=soak), 2])
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=soak)])
 def test_max_restarts_recovers_from_a_killed_worker_unaided(out, nodes):
     patch = f"""
         def die_once(*_):

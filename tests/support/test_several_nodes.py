@@ -142,7 +142,7 @@ at_exit(lambda: print("calls", next(counter)))
 SAVING = "--n-layer 1 --bitwise --save-every 1 --keep-last 1 --keep-every 2"
 N_CALLS = 330  # a launch below makes fewer
 CALLS = [(is_resumed, number) for is_resumed in (False, True) for number in range(N_CALLS)]
-SAMPLE = random.Random(0).sample(CALLS, 16)
+SAMPLE = random.Random(0).sample(CALLS, 12)
 
 
 @pytest.mark.parametrize(

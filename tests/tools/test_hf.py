@@ -490,6 +490,7 @@ def test_a_setting_that_training_ignores_gets_a_warning(tmp_path, capsys, settin
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.soak
 def test_import_and_export_need_far_less_memory_than_the_model(tmp_path):
     shape = model.ModelConfig(256, 10, 4, 4, 512, 2048)
     weights = _weights.list_weights(shape, "llama")

@@ -77,8 +77,9 @@ def layout_of(*flags):
     return planned(*flags)[0]
 
 
-def test_the_peak_of_each_stage_is_within_3_percent_of_a_real_run(tmp_path):
-    runs = [f"{WIDE} {flags}" for flags in LAYOUTS]
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.soak)])
+def test_the_peak_of_each_stage_is_within_3_percent_of_a_real_run(tmp_path, half):
+    runs = [f"{WIDE} {flags}" for flags in LAYOUTS[half::2]]
     for flags, peaks in zip(runs, real_peaks(runs, tmp_path), strict=True):
         assert_peaks_match(layout_of(flags, "--ranks 4"), peaks)
 
@@ -192,6 +193,7 @@ def test_an_edit_that_reads_a_value_is_refused_with_advice_that_works(monkeypatc
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+@pytest.mark.soak
 def test_the_longest_context_is_planned_in_under_2_gb_and_so_is_a_run_of_no_steps():
     patch = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9, -1))"
     flags = "--gpu H100 --n-layer 1 --head-dim 128 --seq-len 16777216 --steps 0 --warmup-steps 0"

@@ -63,7 +63,9 @@ def end(event):
     return event["ts"] + event["dur"]
 
 
-@pytest.mark.parametrize("schedule", parallel.SCHEDULES)
+@pytest.mark.parametrize(
+    "schedule", [pytest.param(x, marks=[soak] * (x == "gpipe")) for x in parallel.SCHEDULES]
+)
 def test_the_traced_order_is_the_schedules(schedule):
     file, virtual = traced(2, f"{PIPELINE} {schedule}"), 2 if schedule == "interleaved" else 1
     ran = {}
