@@ -35,12 +35,16 @@ import checkpoint
 import parallel
 from checkpoint import Box, Emergency, Manifest, TrainState
 from model import Batch, ModelConfig, Transformer, hash32
-from support import UsageError, bitwise, devices, edit_checks, run_record
+from support import bitwise, compiling, edit_checks, hardware, rendezvous
 from support.config import Config
-from support.data import Data, Loader, Sequences
+from support.data import Data
+from support.errors import UsageError
 from support.job import Job, launch
-from support.logs import Tally, for_the_logs, measure
+from support.loader import Loader, Sequences
+from support.logs import Tally, for_the_logs
 from support.optimizers import Optimizer, learning_rate
+from support.outline import check_tensors
+from support.speed import measure
 
 
 @record  # writes an exception's traceback to $TORCHELASTIC_ERROR_FILE, where torchrun looks for it
@@ -140,14 +144,14 @@ class Trainer:
     def __init__(self, cfg: Config, shape: ModelConfig, data: Data, mesh: parallel.Mesh) -> None:
         self.cfg, self.mesh, self.state = cfg, mesh, TrainState()
         self.skips = 0  # steps in a row whose gradient was not finite
-        self.ranks = devices.all_ranks(mesh)
+        self.ranks = rendezvous.all_ranks(mesh)
         self.loader, self.tally = Loader(cfg, data, self.ranks), Tally(cfg, mesh.device, self.ranks)
 
         dtype = getattr(torch, cfg.dtype)
         net = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
         edit_checks.match_one_process(net)
         if cfg.compile:
-            devices.compile_layers(net, cfg, data.packed)
+            compiling.compile_layers(net, cfg, data.packed)
         # A bucket is one flat buffer of a layer's weights and gradients, and a rank's share is the
         # part that it updates: in one process, all of it. --bitwise has a bucket with exact sums.
         bucket = bitwise.make_sums_exact(net, cfg) if cfg.bitwise else parallel.Bucket
@@ -253,14 +257,14 @@ class Trainer:
     def _micro_batches(self, sequences: Sequences, spare: np.ndarray, samples: Any) -> list[Batch]:
         """`samples` has each sequence's number in the run, or is None in an evaluation."""
         cfg, device, batches = self.cfg, self.mesh.device, []
-        windows = devices.send(sequences.windows, device)  # (B, T + 1)
-        scored = devices.send(sequences.scored, device)  # (B, T)
+        windows = hardware.send(sequences.windows, device)  # (B, T + 1)
+        scored = hardware.send(sequences.scored, device)  # (B, T)
         for first in range(0, len(windows), cfg.micro_batch_size):
             some = slice(first, first + cfg.micro_batch_size)
             batch = self.model.batch(windows[some], scored[some])
             batch.spare, batch.document_starts = bool(spare[first]), sequences.starts[some]
             if cfg.dropout and samples is not None:
-                numbers = devices.send(torch.from_numpy(samples[some]), device)
+                numbers = hardware.send(torch.from_numpy(samples[some]), device)
                 batch.noise = hash32(cfg.seed, numbers[:, None], batch.positions)  # (B, T/tp)
             batches.append(batch)
         return batches
@@ -286,7 +290,7 @@ class Trainer:
     def resume(self, path: Path, manifest: Manifest, state: TrainState) -> None:
         """Each rank reads its own boxes, whatever layout wrote them. A box may be absent only for a
         reason, such as the optimizer state of a weight that was frozen until now."""
-        absent = run_record.check_tensors(path, manifest, self.model)
+        absent = check_tensors(path, manifest, self.model)
         absent += self.optimizer.make_room_for(manifest)
         checkpoint.load(path, manifest, [box for box in self.boxes() if box.name not in absent])
         self.state, self.skips = state, manifest["skips_in_a_row"]
@@ -294,7 +298,7 @@ class Trainer:
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    support.run_and_exit(lambda: train(sys.argv[1:] if argv is None else argv))
+    support.errors.run_and_exit(lambda: train(sys.argv[1:] if argv is None else argv))
 
 
 if __name__ == "__main__":

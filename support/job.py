@@ -3,21 +3,23 @@
 import contextlib
 import math
 import os
-import select
-import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torch.distributed.elastic.multiprocessing.errors import record
-
 import support
 from checkpoint import Box, Checkpointer, Emergency, Manifest, TrainState
-from support import RunError, bitwise, config, devices, edit_checks, logs, run_folder, run_record
+from support import bitwise, config, edit_checks, hardware, logs, rendezvous, run_folder, same_run
+from support.console import Console, opening_lines, what_goes_on
+from support.errors import RunError
+from support.flags import parse_flags
+from support.manifests import new_origin, origin_of
+from support.probe import SOURCE, check_code
+from support.settings import resolve
+from support.watchdog import Watchdog, _lateness
 
 
 @contextlib.contextmanager
@@ -25,7 +27,7 @@ def launch(argv: Sequence[str], emergency: Emergency) -> Iterator["Job"]:
     """Start this rank. If it fails, tell status.json why."""
     born, watchdog = time.monotonic(), Watchdog(emergency)
     try:
-        with support.one_line_errors():
+        with support.errors.one_line_errors():
             job = Job(argv, watchdog)
             # torchrun signals a rank's children too, and a compiler that died of it would fail the
             # run before its save. They inherit this mask; the watchdog gets the signal.
@@ -50,23 +52,23 @@ class Job:
         that one which is refused does not leave the others waiting."""
         self._watchdog, folder, timeout = watchdog, watchdog.folder, config.Config.timeout
         with contextlib.suppress(RunError, OSError):
-            timeout = config.parse_flags(argv).get("timeout", timeout)
-        folder.launch, ranks, writers = devices.connect(timeout)
-        self.ranks, self._folder, self._console = ranks, folder, logs.Console(ranks.rank > 0)
-        given = support.on_every_rank(ranks, lambda: config.parse_flags(argv))
+            timeout = parse_flags(argv).get("timeout", timeout)
+        folder.launch, ranks, writers = rendezvous.connect(timeout)
+        self.ranks, self._folder, self._console = ranks, folder, Console(ranks.rank > 0)
+        given = support.errors.on_every_rank(ranks, lambda: parse_flags(argv))
         folder.path, folder.warn = Path(given.get("out_dir", "out")), self._console.warn
 
         # A folder that holds a run has a say in the settings. Another is made only for good ones.
         if has_run := ranks.on_rank_0(folder.has_run):
             given = config.override(folder.enter(ranks, timeout), given)
-        plan = support.on_every_rank(ranks, lambda: run_record.resolve(given, ranks.size, has_run))
+        plan = support.errors.on_every_rank(ranks, lambda: resolve(given, ranks.size, has_run))
         self.given, self.plan, (self.cfg, self.shape, self.data) = given, plan, plan
-        self._record = run_record.agree_on(plan, ranks)
+        self._record = same_run.agree_on(plan, ranks)
         if not has_run:
             folder.enter(ranks, timeout)
 
         self.saver = Checkpointer(folder.name, writers, folder.launch, folder.warn)
-        self.mesh = devices.start_mesh(self.cfg)
+        self.mesh = hardware.start_mesh(self.cfg)
         self._old: Manifest = {}  # of the checkpoint that is resumed or branched from
         self._notes, self._source = list[str](), dict[str, str]()  # for the console and status.json
         self._history: Any = None
@@ -77,10 +79,10 @@ class Job:
         status = self.ranks.on_rank_0(self._folder.read)
         self._finished = state.step if state.step >= manifest["config"]["steps"] else -1
         self._finished = status["step"] if status.get("state") == "finished" else self._finished
-        run_record.check_same_run(path, manifest, self._record, {}, self._finished)
-        run_record.check_code(path, manifest)
+        same_run.check_same_run(path, manifest, self._record, {}, self._finished)
+        check_code(path, manifest)
         self._resumed, self._old = path, manifest
-        self._record["origin"] = run_record.origin_of(manifest)
+        self._record["origin"] = origin_of(manifest)
 
     def start_from_other_run(self, trainer: Any) -> None:
         """Load the checkpoint of --init-from or --branch-from. A flag that names a live run means a
@@ -91,12 +93,12 @@ class Job:
         def check(path: Path, manifest: Manifest) -> None:
             if cfg.branch_from:  # other settings need steps to act on, as in a finished run
                 self._old, step = manifest, manifest["state"]["step"]
-                run_record.check_same_run(path, manifest, self._record, self.given, step)
+                same_run.check_same_run(path, manifest, self._record, self.given, step)
             self._source = {"named": named, "checkpoint": os.path.realpath(path)}
-            self._record["origin"] = run_record.new_origin(cfg, manifest)
+            self._record["origin"] = new_origin(cfg, manifest)
 
         wanted = earlier["checkpoint"] if earlier.get("named") == named else named
-        self._notes = run_record.start_from(trainer, wanted, check)
+        self._notes = same_run.start_from(trainer, wanted, check)
 
     def has_logged_evaluation(self, step: int) -> bool:
         line = self.ranks.on_rank_0(lambda: logs.take_back(self._folder.path, step)[1])
@@ -129,11 +131,11 @@ class Job:
 
     def _open(self, trainer: Any, going_on: str) -> None:
         folder, damaged, state = self._folder, self.saver.damaged, trainer.state
-        support.on_every_rank(self.ranks, lambda: folder.open(bool(self._resumed), damaged))
+        support.errors.on_every_rank(self.ranks, lambda: folder.open(bool(self._resumed), damaged))
         self._watchdog.state, self._model, self._first_step = state, trainer.model, state.step + 1
         self._watchdog.timeout = self.cfg.timeout if self.ranks.size > 1 else math.inf
-        lines = [*logs.opening_lines(self.plan, trainer, self.given), *self._notes]
-        more = self._old and [going_on, *logs.what_goes_on(self._old, self._record, self.given)]
+        lines = [*opening_lines(self.plan, trainer, self.given), *self._notes]
+        more = self._old and [going_on, *what_goes_on(self._old, self._record, self.given)]
         self._console.say("\n".join([*lines, *more]))
 
     def end(self, trainer: Any, is_complete: bool) -> int:
@@ -184,7 +186,7 @@ class Job:
         self.ranks.on_rank_0(lambda: self._history.sync())
         edit_checks.check_replicas_agree(trainer.model, self.ranks)
         self._watchdog.saving = self._watchdog.emergency.reason is not None
-        files = self.data.tokenizer.files | {"model.py": edit_checks.SOURCE}
+        files = self.data.tokenizer.files | {"model.py": SOURCE}
         files |= {"keep.milestone": b""} if every and step % every == 0 else {}
         about = {"updates": trainer.optimizer.updates, "stage": trainer.loader.order.stage}
         return boxes, self._record | about | {"skips_in_a_row": trainer.skips}, files
@@ -197,72 +199,3 @@ def should_restart(reasons: list[str | None], launchers: list[str]) -> bool:
     staying = {its for its, reason in zip(launchers, reasons, strict=True) if reason not in going}
     is_undisturbed = not any(x for its, x in zip(launchers, reasons, strict=True) if its in staying)
     return run_folder.may_restart() and 0 < len(staying) < len({*launchers}) and is_undisturbed
-
-
-class Watchdog:
-    """A thread that acts when the training thread cannot: it is stuck, busy or left alone."""
-
-    SECOND_CTRL_C = 5.0  # seconds; one that comes sooner is a bounce, or torchrun repeating it
-
-    def __init__(self, emergency: Emergency) -> None:
-        self.emergency, self.folder, self.state = emergency, run_folder.RunFolder(), TrainState()
-        self.timeout = math.inf  # --timeout, while the ranks train
-        self.saving = False  # the last save has begun, and Ctrl-C is not to cut it short
-        self._moved, self._place, self._first_ctrl_c = math.inf, object(), math.inf
-        # Python's handlers wait for the training thread. A byte comes through this pipe at once.
-        self._signals, wake_up = os.pipe()
-        os.set_blocking(wake_up, False)
-        signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False)
-        support.hold_signals(False)
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
-
-    def observe(self, *_: object) -> contextlib.AbstractContextManager:
-        """For `Pipeline.observers`: each pass is a sign of life."""
-        self._place = None
-        return contextlib.nullcontext()
-
-    def _watch(self) -> None:
-        while True:
-            is_signalled = select.select([self._signals], [], [], 0.25)[0]
-            if is_signalled and signal.SIGINT in os.read(self._signals, 4096):
-                self._answer_ctrl_c(time.monotonic())
-            if self.check_launcher() and not self.folder.is_open:
-                os._exit(1)  # there is nothing to save, and no launcher to join through
-            self._check_progress(time.monotonic())
-
-    def _answer_ctrl_c(self, now: float) -> None:
-        if now > self._first_ctrl_c + self.SECOND_CTRL_C and not self.saving:
-            self.folder.report("failed", self.state.step, error="Ctrl-C twice, without a save")
-            os._exit(130)
-        if self._first_ctrl_c == math.inf and devices.from_launcher("LOCAL_RANK") == 0:
-            with contextlib.suppress(OSError):
-                os.write(2, b"\nfinishing the step to save it; Ctrl-C after 5 s quits at once\n")
-        self._first_ctrl_c = min(self._first_ctrl_c, now)
-
-    def check_launcher(self) -> bool:
-        if has_died := "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != support.PARENT:
-            self.emergency.declare("the launcher died")
-        return has_died
-
-    def _check_progress(self, now: float) -> None:
-        """Report a training thread that has stood at one instruction for --timeout. NCCL's own
-        time-out would abort from C++, with no report. torchrun blames the earliest failure, so a
-        rank that only waits for another lets that one go first."""
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        place = id(frame), frame.f_lasti  # the frame itself would keep its tensors
-        self._place, self._moved = place, self._moved if place == self._place else now
-        is_waiting = frame.f_code.co_filename.endswith(("parallel.py", "distributed_c10d.py"))
-        if now > self._moved + self.timeout + 4 * is_waiting:
-            support.run_and_exit(lambda: self._give_up("".join(traceback.format_stack(frame))))
-
-    @record
-    def _give_up(self, stack: str) -> None:
-        self.folder.report_failure(self.state.step, error := _lateness(stack))
-        raise TimeoutError(f"{error}. This rank is at\n{stack}")
-
-
-def _lateness(stack: str) -> str:
-    """Why --timeout has passed, by where this rank stands."""
-    if "_writing.result()" in stack:
-        return "a save took longer than --timeout: the disk is slow, so raise that"
-    return f"rank {devices.from_launcher('RANK')} hangs, or a peer of it did not answer"

@@ -9,8 +9,8 @@ from torch.optim.adamw import adamw
 
 import parallel
 from checkpoint import Box, dtype_of
-from support import RunError
 from support.config import Config
+from support.errors import RunError
 
 # To replace AdamW, name any element-wise optimizer of torch.optim here, such as torch.optim.NAdam.
 # It is given `lr` and `weight_decay`; use functools.partial for its other arguments.

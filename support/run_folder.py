@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-from support import UsageError, on_every_rank
+from support.errors import UsageError, on_every_rank
 
 
 def may_restart() -> bool:

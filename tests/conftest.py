@@ -3,7 +3,9 @@ import sys
 import pytest
 import torch
 
-import support.edit_checks
+import support.model_checks
+import support.outline
+import support.probe
 from harness import Job, new_tokenizer
 
 torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core are slow
@@ -28,8 +30,8 @@ def empty_working_folder(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def monkeypatch(monkeypatch):
     """What is known of model.py is cached, as the file does not change during a run."""
-    checks = support.edit_checks
-    caches = checks.outline, checks.count_parameters, checks.probe
+    modules = support.outline, support.probe, support.model_checks
+    caches = [x for module in modules for x in vars(module).values() if hasattr(x, "cache_clear")]
     [cache.cache_clear() for cache in caches]
     yield monkeypatch
     [cache.cache_clear() for cache in caches]

@@ -119,17 +119,18 @@ def fail(error):
 TORCHRUN = "import gc; gc.disable(); from torch.distributed.run import main; gc.freeze(); main()"
 
 WORKER = """
-import gc, hashlib, json, os, pathlib, runpy, signal, socket, sys, numpy.random
+import functools, gc, hashlib, json, os, pathlib, runpy, signal, socket, sys, numpy.random
 from multiprocessing.connection import Connection
 import torch.distributed.elastic.multiprocessing.errors, tensorboard.summary.writer.record_writer
 import support, train
 gc.freeze()
 
-def remembered(*args, probe=support.edit_checks.probe):
+def remembered(function, *args):
     "A thousand ranks would spend a sixth of the suite's time on the same few probes."
-    file = pathlib.Path(env["PROBES"] + hashlib.md5(repr(args).encode()).hexdigest())
+    key = hashlib.md5(repr((function.__name__, args)).encode()).hexdigest()
+    file = pathlib.Path(env["PROBES"] + key)
     if not file.exists():
-        (draft := file.with_suffix(f".{os.getpid()}")).write_text(json.dumps(probe(*args)))
+        (draft := file.with_suffix(f".{os.getpid()}")).write_text(json.dumps(function(*args)))
         draft.replace(file)
     return json.loads(file.read_text())
 
@@ -149,7 +150,8 @@ while True:
         os.environ.update((inherited if "RANK" in env else {}) | env)
         support.PARENT = os.getppid()
         if "PROBES" in env:
-            support.edit_checks.probe = remembered
+            for owner, name in (support.probe, "probe"), (support.model_checks, "check_model"):
+                setattr(owner, name, functools.partial(remembered, getattr(owner, name)))
         for name in [*sys.modules] if "IS_EDITED" in env else []:
             if name.split(".")[0] in ("train", "model", "parallel", "checkpoint", "support"):
                 del sys.modules[name]
@@ -351,8 +353,8 @@ def calm(ranks, *flags):
 
 
 def plan(*flags, world=1):
-    with support.one_line_errors():
-        return support.run_record.resolve(support.config.parse_flags(words(*flags)), world)
+    with support.errors.one_line_errors():
+        return support.settings.resolve(support.flags.parse_flags(words(*flags)), world)
 
 
 def metrics(out):
@@ -434,7 +436,7 @@ def empty_batch():
 
 
 def n_parameters(shape):
-    return support.edit_checks.count_parameters(shape, 8)[0]
+    return support.outline.count_parameters(shape, 8)[0]
 
 
 def mesh_of(rank, world, **layout):
@@ -459,7 +461,7 @@ def tokens_of(*flags):
 def sequences_of(split, numbers, seq_len):
     rows = [split.window(number) for number in numbers]
     assert len(rows[0]) == seq_len + 1
-    return support.data.Sequences.of(rows, masked=True)
+    return support.loader.Sequences.of(rows, masked=True)
 
 
 def windows_of(*which):
@@ -541,7 +543,7 @@ def prepare_here(tmp_path, *argv, tokenizer="bpe", out="tokens"):
     import tools.prepare
 
     flags = ["--tokenizer", tmp_path / tokenizer, "--out", tmp_path / out]
-    with support.one_line_errors():
+    with support.errors.one_line_errors():
         tools.prepare._prepare(words(flags, *argv))
     return tmp_path / out
 

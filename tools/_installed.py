@@ -52,7 +52,7 @@ def main() -> None:
     """`nanoshard` and `nanoshard-TOOL`. In a checkout, or below one, they run that one's code."""
     sys.path.insert(0, __path__[0])
     for folder in Path.cwd(), *Path.cwd().parents:
-        files = [*(folder / f"{name}.py" for name in _BOOK), folder / "support/run_record.py"]
+        files = [*(folder / f"{name}.py" for name in _BOOK), folder / "support/same_run.py"]
         if all(file.exists() for file in files):
             if not (folder / "tools/_installed.py").exists():
                 importlib.import_module("tools")  # ours, before one of the user's could hide it

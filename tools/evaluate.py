@@ -15,10 +15,15 @@ import torch
 
 import checkpoint
 from model import Transformer
-from support import UsageError, data, run_record, token_files
+from support import data, errors
 from support.config import Config
-from support.data import Sequences, Tokens
-from support.token_files import Tokenizer
+from support.errors import UsageError
+from support.loader import Sequences
+from support.manifests import longest_context, old_config
+from support.probe import check_code
+from support.splits import find_files, refuse_tables, roles_of
+from support.tokenizer import Tokenizer
+from support.windows import Tokens, padding
 from tools._common import cli, loading, tokenizing
 
 _BATCH = 2048  # tokens at a time, or one longer window
@@ -31,7 +36,7 @@ def _batches(tokens: Tokens, seq_len: int) -> Iterator[Sequences]:
     def window(number: int) -> np.ndarray:
         if tokens.packs_itself:
             return tokens.window(number)
-        row, entries = data.padding(seq_len + 1), tokens.read(number * seq_len, seq_len + 1)
+        row, entries = padding(seq_len + 1), tokens.read(number * seq_len, seq_len + 1)
         row[: len(entries)] = entries
         return row
 
@@ -81,16 +86,16 @@ def _protect_inputs(args: argparse.Namespace, files: list[Path], path: Path) -> 
 
 def _held_out(path: Path, run: Path) -> list[Path]:
     """A folder's validation files, or else its test files, or else all of them."""
-    files, _ = token_files.find_files(path, run, tokens=True)
+    files, _ = find_files(path, run, tokens=True)
     names = {x: str(x.relative_to(path)).lower() if path in x.parents else "" for x in files}
-    roles = token_files.roles_of(names, released=False)
+    roles = roles_of(names, released=False)
     val, test = ([x for x in files if roles[x] == role] for role in ("val", "test"))
     return val or test or files
 
 
 def _find_files(args: argparse.Namespace) -> list[Path]:
     files = [file for path in args.data for file in _held_out(path, args.run)]
-    token_files.refuse_tables(files)
+    refuse_tables(files)
     owners = {file.resolve(): file for file in sorted(files, key=Path.is_symlink)[::-1]}
     return [file for file in dict.fromkeys(files) if owners[file.resolve()] == file]
 
@@ -107,7 +112,7 @@ def _own_validation(cfg: Config, folder: Path, manifest: dict) -> Tokens | None:
 
 def _open_data(args: Any, files: list[Path], path: Path, manifest: dict) -> tuple[Tokens, int]:
     """The tokens, checked against the model as --init-from would, and the length of a window."""
-    cfg = run_record.old_config(manifest)
+    cfg = old_config(manifest)
     cfg.token_dtype, cfg.vocab_size = args.token_dtype, manifest["model"]["vocab_size"]
     sources = data.open_files(cfg, files)
     tokenizer = data.choose_tokenizer(cfg, sources, Tokenizer.load(manifest["tokenizer"], path))
@@ -131,12 +136,12 @@ def _evaluate(argv: Sequence[str]) -> None:
             _protect_inputs(args, files, path)
         tokens, seq_len = _open_data(args, files, path, manifest)
         if manifest.get("probe", {}).get("inputs", [False])[-1]:  # logits alone show no packing
-            run_record.check_code(path, manifest)
+            check_code(path, manifest)
         model = loading.load_model(path, loading.choose_device(args.device), seq_len)
     names = [f"{'the end of ' * bool(x.skip)}{x.path.name}" for x in tokens.sources if x.length]
     cuts = f"; {tokens.n_cut:,} conversations cut" if tokens.windows and tokens.n_cut else ""
-    print(f"evaluating: {token_files.listed(names)}{cuts}", file=sys.stderr)
-    if seq_len > (context := run_record.longest_context(manifest)):
+    print(f"evaluating: {errors.listed(names)}{cuts}", file=sys.stderr)
+    if seq_len > (context := longest_context(manifest)):
         cli.warn(f"the model was trained on {context} tokens at a time, not {seq_len}")
 
     total, count = _sum_losses(model, tokens)

@@ -13,8 +13,8 @@ from matplotlib.patches import Patch
 
 import parallel
 from model import ModelConfig, Transformer
-from support import UsageError
 from support.config import Config
+from support.errors import UsageError
 from tools import bench
 from tools._common import cli
 

@@ -11,8 +11,8 @@ import torch
 
 import checkpoint
 from model import Transformer
-from support import UsageError
-from support.token_files import Tokenizer
+from support.errors import UsageError
+from support.tokenizer import Tokenizer
 from tools._common import cli, eos_tokens, loading, tokenizing
 from tools._common.loading import load_model
 

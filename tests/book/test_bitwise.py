@@ -34,8 +34,10 @@ from harness import (
     words,
 )
 from support import bitwise
-from support.config import Config, fill_in, parse_flags, problems
-from support.logs import describe_layout
+from support.config import Config
+from support.console import describe_layout
+from support.flags import parse_flags
+from support.rules import fill_in, problems
 
 # --- Any number of replicas ----------------------------------------------------------------------
 

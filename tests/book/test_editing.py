@@ -45,8 +45,8 @@ ALL_AXES = "--tp 2 --pp 2 --ep 2"
 
 
 def forget_models():
-    support.edit_checks.outline.cache_clear()
-    support.edit_checks.count_parameters.cache_clear()
+    support.outline.outline.cache_clear()
+    support.outline.count_parameters.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -174,7 +174,7 @@ def test_a_parameter_that_cannot_be_right_is_named_at_start_up(monkeypatch, owne
         addition(self, *args)
 
     monkeypatch.setattr(getattr(model, owner), "__init__", new_build)
-    with pytest.raises(support.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         on_meta(plan(TINY, MOE, "--ep 2", world=2), 0, 2)
 
 

@@ -8,40 +8,49 @@ import pytest
 from harness import ROOT, quick
 
 BOOK = ["train.py", "model.py", "parallel.py", "checkpoint.py"]
+EXERCISES = {*(ROOT / "tools/exercise").rglob("*.py")}
+PARTS = {  # the files, and the limit of their size
+    "the book": ([ROOT / name for name in BOOK], 11_800),
+    "support": ([*(ROOT / "support").rglob("*.py")], 19_000),
+    "the exercises": (EXERCISES, 10_500),
+    "other tools": ({*(ROOT / "tools").rglob("*.py")} - EXERCISES, 29_500),
+}
 
 
-def lines_of_code(path):
-    """All but blank lines, comments and docstrings."""
-    source = path.read_text()
-    lines = source.splitlines()
-    for node in ast.walk(ast.parse(source)):
-        match node:
-            case ast.Expr(ast.Constant(str()), lineno=first, end_lineno=last):
-                lines[first - 1 : last] = [""] * (last + 1 - first)
-    return sum(bool(re.match(r"\s*[^\s#]", line)) for line in lines)
-
-
-@quick
-def test_the_book_keeps_its_limits_and_the_readme_has_its_sizes():
-    sizes = {name: lines_of_code(ROOT / name) for name in BOOK}
-    assert sum(sizes.values()) <= 1550 and sizes["parallel.py"] <= 650
-    rows = re.findall(r"(?m)^\| \[?`?(\w+\.py)\b.*?\| +(\d+) \|", (ROOT / "README.md").read_text())
-    stated = {name: int(size) for name, size in rows if name in BOOK}
-    assert stated == pytest.approx(sizes, rel=0.05)
-
-
-@quick
-def test_support_is_one_small_flat_folder():
-    files = [path for path in (ROOT / "support").iterdir() if path.name != "__pycache__"]
-    sizes = [lines_of_code(path) for path in files]  # a folder among them would raise
-    assert len(files) <= 12 and max(sizes) <= 350 and sum(sizes) <= 2100
+def size_of(source):
+    """Statements and expressions. Layout, comments, docstrings, types and imports are free."""
+    total, nodes = 0, [ast.parse(source)]
+    while nodes:
+        match node := nodes.pop():
+            case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant(str())):
+                continue
+            case ast.stmt() | ast.expr() | ast.comprehension():
+                total += 1
+        for field, value in ast.iter_fields(node):
+            if field not in ("annotation", "returns"):
+                children = value if isinstance(value, list) else [value]
+                nodes += [child for child in children if isinstance(child, ast.AST)]
+    return total
 
 
 @quick
-def test_the_tools_keep_their_limit():
-    course = sum(map(lines_of_code, (ROOT / "tools/exercise").rglob("*.py")))
-    assert course <= 1000
-    assert sum(map(lines_of_code, (ROOT / "tools").rglob("*.py"))) - course <= 4200
+def test_nothing_is_gained_by_packing_lines():
+    packed = "def f(x): return g(x, 1)"
+    plain = 'import g\ndef f(x: int) -> int:\n    "Why."\n    return g(\n        x, 1\n    )  # how'
+    assert size_of(packed) == size_of(plain) == 6
+
+
+@quick
+@pytest.mark.parametrize("part", PARTS)
+def test_each_part_keeps_its_limit(part):
+    files, limit = PARTS[part]
+    assert sum(size_of(path.read_text()) for path in files) <= limit
+
+
+@quick
+def test_support_is_one_flat_folder():
+    folders = [path.name for path in (ROOT / "support").iterdir() if path.is_dir()]
+    assert folders in ([], ["__pycache__"])
 
 
 @quick

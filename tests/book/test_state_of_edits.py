@@ -282,8 +282,8 @@ def test_a_tensor_with_a_graph_that_goes_another_way_is_refused(out, monkeypatch
         return plain(block, x + (owner or batch).smuggled, batch)
 
     monkeypatch.setattr(model.Block, "forward", forward)
-    with pytest.raises(support.UsageError, match=r"layers\.1 uses .*batch\.carry"):
-        support.run_record.describe(plan(TINY))
+    with pytest.raises(support.errors.UsageError, match=r"layers\.1 uses .*batch\.carry"):
+        support.same_run.describe(plan(TINY))
 
 
 @quick

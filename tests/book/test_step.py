@@ -83,14 +83,14 @@ def test_muon_takes_the_steps_of_pytorchs_muon():
 @quick
 @pytest.mark.parametrize("n", [1, 2, 5, 16, 17, 1000])
 def test_each_epoch_visits_every_window_once_in_a_new_order(n):
-    epochs = support.data.shuffled(np.arange(3 * n) + 2**33 * n, n, seed=n).reshape(3, n)
+    epochs = support.order.shuffled(np.arange(3 * n) + 2**33 * n, n, seed=n).reshape(3, n)
     assert (np.sort(epochs) == np.arange(n)).all()
-    assert support.data.shuffled(np.array([2**33 * n + n]), n, seed=n) == epochs[1, 0]
+    assert support.order.shuffled(np.array([2**33 * n + n]), n, seed=n) == epochs[1, 0]
     if n == 1000:
         others = [
             np.arange(n),
             epochs[1],
-            support.data.shuffled(np.arange(n) + 2**33 * n, n, seed=0),
+            support.order.shuffled(np.arange(n) + 2**33 * n, n, seed=0),
         ]
         assert all(abs(np.corrcoef(epochs[0], other)[0, 1]) < 0.1 for other in others)
 
@@ -113,12 +113,12 @@ def test_mfu_is_the_share_of_the_cards_own_peak(monkeypatch):
     cfg, shape, data = plan(
         ["--config", ROOT / "configs/gpt_124m.toml"], "--device cpu --dtype bfloat16"
     )
-    on_gpu = support.run_record.Plan(dataclasses.replace(cfg, device="cuda"), shape, data)
+    on_gpu = support.settings.Plan(dataclasses.replace(cfg, device="cuda"), shape, data)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
     flops = 512 * 1024 * (6 * 123_587_328 + 12 * 12 * 768 * 1024)
     for card, peak in ("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda name=card: name)
-        mfu = support.logs.measure(on_gpu, 1, time.perf_counter() - 100)["mfu"]
+        mfu = support.speed.measure(on_gpu, 1, time.perf_counter() - 100)["mfu"]
         assert mfu == pytest.approx(flops / peak / 100, rel=0.05)
 
 
@@ -210,8 +210,10 @@ def test_the_head_and_loss_peak_below_three_bytes_a_logit(dtype):
 
 @quick
 def test_a_rank_reads_only_its_own_windows_and_does_so_a_step_ahead(monkeypatch):
-    one, reads, real = on_meta(plan(TINY, world=4), 3, 4), [], support.data.Tokens.read
-    monkeypatch.setattr(support.data.Tokens, "read", lambda *args: reads.append(1) or real(*args))
+    one, reads, real = on_meta(plan(TINY, world=4), 3, 4), [], support.windows.Tokens.read
+    monkeypatch.setattr(
+        support.windows.Tokens, "read", lambda *args: reads.append(1) or real(*args)
+    )
     rows = one._my_sequences(8)
     for first in 0, 8, 16:
         one.loader.training(first + rows)

@@ -13,7 +13,9 @@ import pytest
 
 import checkpoint
 from harness import ROOT, calm, metrics, quick
-from support.config import Config, dashed, fill_in, parse_flags
+from support.config import Config, dashed
+from support.flags import parse_flags
+from support.rules import fill_in
 from tools._common import cli
 
 # What each release itself gave for some commands.

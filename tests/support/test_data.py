@@ -29,9 +29,9 @@ from harness import (
     write_tokens,
 )
 from support.config import Config
+from support.console import opening_lines
 from support.data import open_data
-from support.logs import opening_lines
-from support.token_files import Tokenizer
+from support.tokenizer import Tokenizer
 
 MODELS = Tokenizer({"kind": "huggingface", "name": "its", "size": 301, "digest": "0"})
 
@@ -87,13 +87,13 @@ def test_token_files_are_read_in_order_and_a_damaged_one_is_named(tmp_path, kind
     if kind in ("nanogpt", "llm.c 1"):
         assert plan("--seq-len 4", flags[:2]).shape.vocab_size == 50257
     else:
-        with pytest.raises(support.UsageError, match="--vocab-size"):
+        with pytest.raises(support.errors.UsageError, match="--vocab-size"):
             tokens_of(flags[:2])
-    with pytest.raises(support.UsageError, match=f"{names[0]}.*token 907 at position 7"):
+    with pytest.raises(support.errors.UsageError, match=f"{names[0]}.*token 907 at position 7"):
         tokens_of(flags, "--vocab-size 907")
     os.truncate(val, val.stat().st_size - (1 if kind == "nanogpt" else 4))
     with pytest.raises(
-        support.UsageError, match=f"{val.name} (has {val.stat().st_size} bytes|is cut short)"
+        support.errors.UsageError, match=f"{val.name} (has {val.stat().st_size} bytes|is cut short)"
     ):
         tokens_of(flags)
 
@@ -108,7 +108,7 @@ def test_nanogpts_meta_pkl_gives_the_alphabet_and_never_runs_code(tmp_path):
     )
     support.token_files._read_meta.cache_clear()
     (tmp_path / "meta.pkl").write_bytes(f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.".encode())
-    with pytest.raises(support.UsageError, match=r"meta\.pkl"):
+    with pytest.raises(support.errors.UsageError, match=r"meta\.pkl"):
         tokens_of(["--data", tmp_path])
     assert not (tmp_path / "ran").exists()
 
@@ -137,7 +137,7 @@ def test_nanogpts_meta_pkl_gives_the_alphabet_and_never_runs_code(tmp_path):
 def test_what_is_not_text_or_tokens_is_never_trained_on(tmp_path, name, content, advice):
     (tmp_path / name).write_bytes(content or b"")
     os.truncate(tmp_path / name, len(content) if content else 257 << 20)
-    with pytest.raises(support.UsageError, match=f"{name}.*{advice}"):
+    with pytest.raises(support.errors.UsageError, match=f"{name}.*{advice}"):
         tokens_of(["--data", tmp_path / name])
 
 
@@ -162,11 +162,11 @@ def test_a_character_or_a_line_end_may_lie_across_two_blocks(tmp_path, encoding)
     text = "🌍a\n" * 2**16  # an odd number of units, so that blocks end at each of them
     text = text if encoding == "utf-8" else text.replace("a", "")
     (tmp_path / "a.txt").write_text(text, encoding, newline="\r\n")
-    assert support.token_files.open_text(tmp_path / "a.txt").content.tobytes() == text.encode()
+    assert support.text_files.open_text(tmp_path / "a.txt").content.tobytes() == text.encode()
     with open(tmp_path / "a.txt", "ab") as file:
         file.write(b"\xf0")
-    with pytest.raises(support.UsageError, match=f"line {2**16 + 1}:"):
-        support.token_files.open_text(tmp_path / "a.txt")
+    with pytest.raises(support.errors.UsageError, match=f"line {2**16 + 1}:"):
+        support.text_files.open_text(tmp_path / "a.txt")
 
 
 @quick
@@ -222,7 +222,7 @@ def test_tokens_of_32_bits_are_never_read_as_twice_as_many(tmp_path, size, meta)
     write(tmp_path, {"train.bin": bare(tokens[:150], "<u4"), "val.bin": bare(tokens[150:], "<u4")})
     flags = ["--data", tmp_path] + ([] if meta else ["--vocab-size", size])
     write(tmp_path, {"meta.pkl": pickle.dumps({"vocab_size": size})} if meta else {})
-    with pytest.raises(support.UsageError, match="--token-dtype uint32"):
+    with pytest.raises(support.errors.UsageError, match="--token-dtype uint32"):
         tokens_of(flags)
     assert tokens_of(flags, "--token-dtype uint32") == [tokens[:150], tokens[150:]]
 
@@ -238,9 +238,9 @@ def test_token_dtype_reads_files_without_a_header_and_contradicts_none(tmp_path)
     assert tokens_of(flags, [named]) == tokens_of(flags, [named], "--token-dtype uint32") == read
     headed = [write_tokens(tmp_path / kind[:3], kind, tokens) for kind in ("llm.c 7", "megatron")]
     for path in named, *headed, tmp_path / "a.txt":
-        with pytest.raises(support.UsageError, match=f"(?=.*{path.name}).*--token-dtype"):
+        with pytest.raises(support.errors.UsageError, match=f"(?=.*{path.name}).*--token-dtype"):
             tokens_of(flags, [path], "--token-dtype uint16")
-    with pytest.raises(support.UsageError, match="--token-dtype"):
+    with pytest.raises(support.errors.UsageError, match="--token-dtype"):
         tokens_of(flags, [tmp_path / "raw.bin"], "--token-dtype uint32")
 
 
@@ -268,11 +268,11 @@ def test_a_model_takes_files_that_name_no_tokenizer_and_refuses_only_tokens_that
     data = opened(tmp_path, MODELS, vocab_size=300)  # one token fewer than its tokenizer has
     assert data.tokenizer == MODELS
     write_tokens(tmp_path / "train", "nanogpt", range(301))
-    with pytest.raises(support.UsageError, match="token 300 at position 300") as refusal:
+    with pytest.raises(support.errors.UsageError, match="token 300 at position 300") as refusal:
         assert opened(tmp_path, MODELS, vocab_size=300).corpora[0].fingerprints
     assert "--vocab-size" not in str(refusal.value)
     write_tokens(tmp_path / "train", "llm.c 1", range(300))
-    with pytest.raises(support.UsageError, match="gpt2"):
+    with pytest.raises(support.errors.UsageError, match="gpt2"):
         opened(tmp_path, MODELS, vocab_size=300)
 
 
@@ -281,7 +281,7 @@ def test_files_that_name_two_tokenizers_are_refused_whichever_comes_first(tmp_pa
     write(tmp_path, {"c/dataset.json": json.dumps({"tokenizer": MODELS.about, "shards": []})})
     for name, kind in ("a", "npy"), ("b", "llm.c 1"), ("c/c", "npy"):
         write_tokens(tmp_path / name, kind, range(99))
-    with pytest.raises(support.UsageError, match="another tokenizer"):
+    with pytest.raises(support.errors.UsageError, match="another tokenizer"):
         opened(tmp_path, vocab_size=50257)
 
 
@@ -312,7 +312,10 @@ def test_a_token_file_that_changes_under_a_run_is_named(tmp_path, change):
         "deleted": path.unlink,
     }[change]()
     for number in 2, 200:
-        with pytest.raises(support.UsageError, match=r"train\.bin"), support.one_line_errors():
+        with (
+            pytest.raises(support.errors.UsageError, match=r"train\.bin"),
+            support.errors.one_line_errors(),
+        ):
             windows_of(split, [number], 4)
 
 
@@ -342,9 +345,9 @@ def test_threads_read_thousands_of_shards_with_few_descriptors(tmp_path):
 def test_start_up_reads_no_more_of_ten_billion_tokens_than_of_a_hundred_million(
     tmp_path, monkeypatch
 ):
-    read, real = [], support.data.Tokens.read
+    read, real = [], support.windows.Tokens.read
     monkeypatch.setattr(
-        support.data.Tokens, "read", lambda *args: read.append(args[2]) or real(*args)
+        support.windows.Tokens, "read", lambda *args: read.append(args[2]) or real(*args)
     )
     totals = []
     for size in 10**8, 10**10:
@@ -361,7 +364,7 @@ def test_start_up_reads_no_more_of_ten_billion_tokens_than_of_a_hundred_million(
 def test_a_bad_token_met_in_training_is_named_and_the_work_so_far_is_saved(out, tmp_path):
     (path := tmp_path / "train.bin").touch()
     os.truncate(path, 2 * 10**9)  # so large that start-up reads only a sample
-    (window,) = support.data.shuffled(np.array([3 * 8 + 7]), (9 * 10**8 - 1) // 8, seed=0)
+    (window,) = support.order.shuffled(np.array([3 * 8 + 7]), (9 * 10**8 - 1) // 8, seed=0)
     np.memmap(path, "<u2")[8 * window + 2] = 7777  # rank 1's, in step 4
     job = start(2, out, ["--data", path]).fails()
     assert f"train.bin: token 7777 at position {8 * window + 2} " in job.error

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import support
+import support.memory
 from harness import (
     AS_ON_A_GPU,
     ENV,
@@ -34,10 +35,10 @@ from harness import (
     steps_logged,
     wait_until,
 )
-from support import devices
+from support import hardware
 from tools.plan._gpus import GPUS
 
-find_gpu = functools.partial(support.logs.find_gpu, table={gpu.name: gpu for gpu in GPUS})
+find_gpu = functools.partial(support.speed.find_gpu, table={gpu.name: gpu for gpu in GPUS})
 
 # --- Devices -------------------------------------------------------------------------------------
 
@@ -54,7 +55,7 @@ def gpus(monkeypatch):
         monkeypatch.setattr(torch, "ones", try_gpu)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gigabytes))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-        monkeypatch.setattr(devices, "memory_limits", list)
+        monkeypatch.setattr(support.memory, "memory_limits", list)
 
     return install
 
@@ -73,7 +74,7 @@ def test_auto_takes_the_gpus_only_if_they_serve(gpus, count, ranks, error, devic
     gpus(*[80] * count, ranks=ranks, error=error)
     assert plan(TINY, "--device auto", world=ranks).cfg.device == device
     if device == "cpu":
-        with pytest.raises(support.UsageError, match=f"{why}.*--device cpu$"):
+        with pytest.raises(support.errors.UsageError, match=f"{why}.*--device cpu$"):
             plan(TINY, "--device cuda", world=ranks)
 
 
@@ -107,7 +108,7 @@ def test_a_freed_layer_leaves_resident_memory_only_under_zero_3(out, flags, kept
 def test_a_gpu_run_uses_neither_cudnns_attention_nor_tf32():
     patch = """
         torch.cuda.set_device = lambda _: None
-        support.devices.start_mesh(support.config.Config(device="cuda", virtual_stages=1))
+        support.hardware.start_mesh(support.config.Config(device="cuda", virtual_stages=1))
         os._exit(torch.backends.cuda.cudnn_sdp_enabled() or torch.backends.cuda.matmul.allow_tf32)
     """
     start(0, "unused", patch=patch).succeeds()
@@ -118,7 +119,7 @@ def test_a_gpu_run_uses_neither_cudnns_attention_nor_tf32():
 def test_what_apples_gpu_cannot_do_is_refused(monkeypatch, flag):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert plan(TINY, "--device mps --dtype float32").cfg.device == "mps"
-    with pytest.raises(support.UsageError, match="--device cpu"):
+    with pytest.raises(support.errors.UsageError, match="--device cpu"):
         plan(TINY, "--device mps --dtype float32", flag)
 
 
@@ -157,7 +158,7 @@ def test_opening_the_communicators_covers_every_collective_of_a_step(out):
 
         def loop(trainer, job, *_):
             with collectives.recording() as calls:
-                support.devices.open_communicators(job.mesh, job.cfg, large=600)
+                support.hardware.open_communicators(job.mesh, job.cfg, large=600)
             with collectives.recording() as step:
                 trainer.step()
             assert groups(step) == groups(calls)
@@ -201,7 +202,7 @@ def test_gpus_that_share_a_word_have_rows_of_their_own():
 )
 def test_axes_with_the_same_ranks_share_a_communicator(world, layout, count):
     cfg = support.config.Config(n_expert=4 if "ep" in layout else 0)
-    assert len(devices.groups_of_a_step(mesh_of(0, world, **layout), cfg)) == count
+    assert len(hardware.groups_of_a_step(mesh_of(0, world, **layout), cfg)) == count
 
 
 @quick
@@ -221,7 +222,7 @@ def test_compiling_without_a_compiler_gets_one_line_with_advice_that_works(out):
 def test_a_compiler_outlives_the_signal_that_stops_its_rank(out):
     patch = """
         import subprocess
-        support.devices.compile_layers = lambda *_: None
+        support.compiling.compile_layers = lambda *_: None
         def signal_both(_):
             code = "import os; os.kill(os.getpid(), 15); os.kill(os.getppid(), 15)"
             subprocess.run([sys.executable, "-S", "-c", code], check=True)
@@ -235,7 +236,7 @@ def test_a_compiler_outlives_the_signal_that_stops_its_rank(out):
 # --- Memory --------------------------------------------------------------------------------------
 
 CAPPED = "import resource; resource.setrlimit(resource.RLIMIT_AS, (6 * 10**9, -1))"
-CAPPED += "\nsupport.devices.memory_limits = lambda: [6e9]"
+CAPPED += "\nsupport.memory.memory_limits = lambda: [6e9]"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
 
 
@@ -281,12 +282,12 @@ def test_the_ranks_of_a_machine_share_its_memory(tmp_path, monkeypatch, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(
-        devices, "memory_limits", functools.partial(devices.memory_limits, tmp_path)
+        support.memory, "memory_limits", functools.partial(support.memory.memory_limits, tmp_path)
     )
     model = "--n-embd 1024 --ffn-hidden 1024 --dtype float32"  # 30 M parameters
     plan(TINY, model, world=4)  # on four machines
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    with pytest.raises(support.UsageError, match=r"needs 1\.6 GB.* 1\.0: "):
+    with pytest.raises(support.errors.UsageError, match=r"needs 1\.6 GB.* 1\.0: "):
         plan(TINY, model, world=4)
     plan(TINY, model, "--shard-weights", world=4)
 
@@ -312,10 +313,10 @@ def test_start_up_never_asks_for_more_than_the_ranks_hold(monkeypatch, flags):
         held += sum(storage.nbytes() for storage in {x.untyped_storage() for x in tensors})
         held += sum(box.data.nbytes for box in trainer.boxes(once=True))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(devices, "memory_limits", lambda: [held])
+    monkeypatch.setattr(support.memory, "memory_limits", lambda: [held])
     plan(TINY, "--n-embd 64 --steps 0", flags, world=8)
-    monkeypatch.setattr(devices, "memory_limits", lambda: [held / 4])
-    with pytest.raises(support.UsageError, match="GB or more"):
+    monkeypatch.setattr(support.memory, "memory_limits", lambda: [held / 4])
+    with pytest.raises(support.errors.UsageError, match="GB or more"):
         plan(TINY, "--n-embd 64 --steps 0", flags, world=8)
 
 

@@ -49,7 +49,7 @@ def test_a_node_is_lost_even_if_only_one_of_its_ranks_has_noticed_the_launchers_
     patch = """
         os.environ["TORCHELASTIC_MAX_RESTARTS"] = "3"
         os.environ["TORCHELASTIC_ERROR_FILE"] = f"{'aab'[RANK]}/attempt_0/{RANK}/error.json"
-        support.job.Watchdog._watch = lambda *_: None
+        support.watchdog.Watchdog._watch = lambda *_: None
         os.environ["TORCHELASTIC_RUN_ID"] = "1"
         def die(*_):
             os.getppid = lambda: 0

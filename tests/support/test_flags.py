@@ -11,7 +11,7 @@ SHORTEST = len(TEXT) - len(TEXT) * 9 // 10  # split
 
 
 def refusal(*flags, world=1):
-    with pytest.raises(support.UsageError) as refused:
+    with pytest.raises(support.errors.UsageError) as refused:
         plan(*flags, world=world)
     assert "\n" not in str(refused.value)
     return str(refused.value)
@@ -63,7 +63,7 @@ def test_random_settings_are_refused_in_one_line_or_else_give_a_trainer():
         flags = " ".join(f"--{name} {rng.choice([1, 2, 2, 3, 4, 4, 6, 8])}" for name in names)
         try:
             accepted = plan(TINY, flags, world=world)
-        except support.UsageError as error:
+        except support.errors.UsageError as error:
             assert "\n" not in str(error)
         else:
             built += bool(on_meta(accepted, world - 1, world).model.layers)
@@ -118,7 +118,7 @@ def test_a_bad_flag_is_named(flags, named):
 )
 def test_a_bad_config_file_is_refused_by_key(tmp_path, text, named):
     (tmp_path / "run.toml").write_text(text)
-    with pytest.raises(support.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         plan(["--config", tmp_path / "run.toml"])
 
 
@@ -130,7 +130,7 @@ def test_flags_override_the_config_file_and_may_use_underscores(tmp_path):
     cfg = plan(["--config", tmp_path / "run.toml"], "--n_head=8 --no-recompute").cfg
     assert (cfg.n_layer, cfg.n_head, cfg.lr, cfg.recompute) == (3, 8, 1.0, False)
     for preset in (ROOT / "configs").glob("*.toml"):
-        flags = support.config.parse_flags(words(["--config", preset], "--global-batch-size 12"))
+        flags = support.flags.parse_flags(words(["--config", preset], "--global-batch-size 12"))
         assert 12 % flags.get("micro_batch_size", 1) == 0
 
 

@@ -32,7 +32,8 @@ from harness import (
     words,
     write_tokens,
 )
-from support.data import Dealer, Loader, Order
+from support.loader import Loader
+from support.order import Dealer, Order
 from tools import hf
 from tools._common import tensor_counter
 
@@ -129,7 +130,7 @@ def test_bad_input_is_refused_by_its_cause(tmp_path, monkeypatch, flags, named):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a").write_text(TEXT)
     write_tokens(tmp_path / "gpt2", "llm.c 1", range(999))
-    with pytest.raises(support.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         plan(flags)
 
 
@@ -154,7 +155,7 @@ def test_a_source_that_stays_or_returns_goes_on_where_it_stood(sources, tmp_path
 
     branch = plan(WITHOUT_DATA, "--n-layer 2", alone, ["--branch-from", third])
     trainer = train.Trainer(*branch, parallel.Mesh())
-    support.run_record.start_from(trainer, third)
+    support.same_run.start_from(trainer, third)
     assert windows(trainer.loader.order, range(40, 50)) == read[-10:]
 
     before, longer = order_after(trunk, alone), order_after(trunk, alone, "--seq-len 16")

@@ -136,7 +136,7 @@ def test_init_from_takes_the_shape_and_weights_and_starts_at_step_0(out, tmp_pat
     assert metrics(out)[0] == pytest.approx(
         {"step": 0, "val_loss": metrics(source)[-1]["val_loss"]}
     )
-    with pytest.raises(support.UsageError, match="--n-layer 4, not 3"):
+    with pytest.raises(support.errors.UsageError, match="--n-layer 4, not 3"):
         plan(TINY, flags, "--n-layer 3", world=2)
     shutil.rmtree(source)  # the same command still resumes
     assert [line["step"] for line in metrics(run(2, out, flags))] == list(range(7))

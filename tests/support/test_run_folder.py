@@ -381,7 +381,7 @@ def test_only_rank_0_receives_the_index(out, tmp_path):
 
 def test_ctrl_c_is_answered_inside_a_long_step_and_a_later_one_quits(out):
     patch = """
-        support.job.Watchdog.SECOND_CTRL_C = 0.0
+        support.watchdog.Watchdog.SECOND_CTRL_C = 0.0
         def endless(*_):  # deaf to Python's handlers, as a long kernel is
             signal.signal(signal.SIGINT, lambda *_: None)
             print("<busy>", flush=True)
@@ -407,5 +407,5 @@ def test_closed_standard_streams_change_nothing(out):
 
 @quick
 def test_decay_steps_are_refused_where_they_would_be_ignored():
-    with pytest.raises(support.UsageError, match="wsd"):
+    with pytest.raises(support.errors.UsageError, match="wsd"):
         plan(TINY, "--decay-steps 2")

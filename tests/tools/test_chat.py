@@ -163,7 +163,7 @@ def test_the_answers_and_their_ends_are_scored_and_nothing_else(
 )
 def test_a_record_that_cannot_be_marked_is_named_by_its_line(tmp_path, family, messages, cause):
     chat_tokenizer(tmp_path / "bpe", family)
-    with pytest.raises(support.UsageError, match=cause):
+    with pytest.raises(support.errors.UsageError, match=cause):
         prepared(tmp_path, [talk("a", "b"), messages])
     assert not (tmp_path / "tokens").exists()
 
@@ -175,7 +175,7 @@ def test_packing_keeps_each_conversation_in_one_window_and_counts_what_it_cuts(t
     talks = [("A", "B"), ("C", "DDDDD"), ("E", "F" * 11), ("G", "H" * 12), ("I" * 13, "J")]
     talks += [("K", "L"), ("M", "N" * 6), ("O", "P")]
     flags = "--seq-len 16 --shard-tokens 40 --val-tokens 16"
-    with pytest.raises(support.UsageError, match=r"2 of 8 conversations.*use --seq-len 18"):
+    with pytest.raises(support.errors.UsageError, match=r"2 of 8 conversations.*use --seq-len 18"):
         prepared(tmp_path, [talk(*pair) for pair in talks], flags)
     talks[5:5] = [("Q", "R" * 11)] * 12  # so that a tenth is cut
     folder = prepared(tmp_path, [talk(*pair) for pair in talks], flags)
@@ -207,10 +207,10 @@ def test_packing_keeps_each_conversation_in_one_window_and_counts_what_it_cuts(t
         shutil.copytree(folder, tmp_path / "both" / name)
     assert found(opened(tmp_path / "both", 16).corpora[0].train) == expected[:-1] * 2
     for other in 8, 17, 32:
-        with pytest.raises(support.UsageError, match=f"--seq-len 16, not {other}"):
+        with pytest.raises(support.errors.UsageError, match=f"--seq-len 16, not {other}"):
             opened(folder, other)
     prepared(tmp_path, [talk(*pair) for pair in talks], out="both/c")
-    with pytest.raises(support.UsageError, match="none, not 16"):
+    with pytest.raises(support.errors.UsageError, match="none, not 16"):
         opened(tmp_path / "both", 16)
 
 
@@ -245,7 +245,7 @@ def test_the_marks_are_part_of_the_fingerprint_and_cannot_pass_for_tokens(tmp_pa
     assert first.corpora[0].train.fingerprint != second.corpora[0].train.fingerprint
     assert np.load(tmp_path / "tokens/train_00000.npy").dtype.kind not in "iu"
     (tmp_path / "a.txt").write_text(TEXT)
-    with pytest.raises(support.UsageError, match="--seq-len packs conversations"):
+    with pytest.raises(support.errors.UsageError, match="--seq-len packs conversations"):
         prepare_here(tmp_path, [tmp_path / "a.txt"], "--seq-len 8", out="text")
 
 
@@ -275,7 +275,7 @@ def uneven(tmp_path_factory):
     talks = [talk("ABCD"[: 1 + n % 4], "KLMNOPQR"[n % 3 :][: 1 + n * n % 7]) for n in range(99)]
     data = prepared(folder, talks, "--val-tokens 100")
     shard, starts = np.load(data / "train_00000.npy"), opened(data, LENGTH).corpora[0].train.windows
-    for number in support.data.shuffled(np.arange(16, 24), len(starts), seed=0):
+    for number in support.order.shuffled(np.arange(16, 24), len(starts), seed=0):
         shard["scored"][starts[number] : [*starts, None][number + 1]] = False
     np.save(data / "train_00000.npy", shard)
     counts = batch(opened(data, LENGTH).corpora[0].train, range(48))[1].sum(1).reshape(6, 8)
@@ -284,7 +284,7 @@ def uneven(tmp_path_factory):
 
 
 def batch(split, samples):
-    order = support.data.shuffled(np.array(samples), len(split.windows), seed=0).tolist()
+    order = support.order.shuffled(np.array(samples), len(split.windows), seed=0).tolist()
     return (
         windows_of(split, order, LENGTH),
         scored_of(split, order, LENGTH),
@@ -378,8 +378,8 @@ def test_an_older_folder_serves_its_own_run_and_no_other(out):
     flags = words(expected["flags"], ["--data", fixture / "chat"])
     assert "tools.prepare again" in start(0, out, flags).fails().error
     as_then = f"""
-        open_data, old = support.run_record.open_data, {{"data": {expected["data"]}}}
-        support.run_record.open_data = lambda *args: open_data(*args[:2], old)
+        open_data, old = support.settings.open_data, {{"data": {expected["data"]}}}
+        support.settings.open_data = lambda *args: open_data(*args[:2], old)
     """
     run(0, out, flags, "--stop-after 1", patch=as_then)
     assert metrics(run(0, out, flags)) == [pytest.approx(x, rel=1e-9) for x in expected["metrics"]]

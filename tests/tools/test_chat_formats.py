@@ -166,7 +166,7 @@ def test_a_call_may_end_with_a_token_of_its_own(read, tmp_path):
 
 
 def test_arguments_that_are_not_json_are_refused(read):
-    with pytest.raises(support.UsageError, match=r"line 1: .*arguments"):
+    with pytest.raises(support.errors.UsageError, match=r"line 1: .*arguments"):
         read({"messages": [ASK, call('{"x": ')]})
 
 
@@ -217,13 +217,13 @@ def test_text_key_reads_its_field_and_warns_if_that_drops_the_prompt(read, capsy
 
 def test_text_key_is_not_ignored_for_a_table(read, tmp_path):
     (tmp_path / "a.csv").write_text("id,text\n1,Q\n")
-    with pytest.raises(support.UsageError, match=r"a\.csv.*JSON Lines"):
+    with pytest.raises(support.errors.UsageError, match=r"a\.csv.*JSON Lines"):
         read(tmp_path / "a.csv", "--text-key text")
 
 
 def test_the_advised_seq_len_works(read):
     record = {"messages": [ASK, ANSWER]}
-    with pytest.raises(support.UsageError, match="use --seq-len") as error:
+    with pytest.raises(support.errors.UsageError, match="use --seq-len") as error:
         read(record, "--seq-len 2")
     assert read(record, ["--seq-len", str(error.value).split()[-1]]) == PLAIN
 
@@ -237,7 +237,7 @@ def test_boms_in_the_tokenizers_files_change_nothing(read, tmp_path):
 @pytest.mark.parametrize("config", [{"eos_token": 5}, {"eos_token": {}, "bos_token": 5}])
 def test_a_special_token_that_is_not_text_gets_one_line(read, tmp_path, config):
     (tmp_path / "bpe/tokenizer_config.json").write_text(json.dumps(config))
-    with pytest.raises(support.UsageError, match="os_token"):
+    with pytest.raises(support.errors.UsageError, match="os_token"):
         read({"messages": [ASK, ANSWER]})
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import checkpoint
 from harness import MOE, TEXT, calm, contents, metrics, quick, tool, words, write_tokens
-from support import UsageError
+from support.errors import UsageError
 from support.token_files import marked
 from tools import evaluate, sample
 

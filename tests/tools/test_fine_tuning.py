@@ -47,7 +47,7 @@ def imported(folder, family, **more):
 def test_a_fine_tune_has_a_gentle_rate_and_needs_its_data():
     source = ["--init-from", calm(0)]
     assert plan(source, ["--data", SCRATCH / "text.txt"]).cfg.lr == 1e-4
-    with pytest.raises(support.UsageError, match="give --data"):
+    with pytest.raises(support.errors.UsageError, match="give --data"):
         plan(source)
 
 
@@ -62,7 +62,7 @@ def test_chat_that_was_prepared_without_a_length_is_never_split_between_windows(
         edges = [*np.flatnonzero(window["first"]), (window["token"] >= 0).sum()]
         found += np.diff(edges).tolist()
     assert found == lengths
-    with pytest.raises(support.UsageError, match="use --seq-len 16"):
+    with pytest.raises(support.errors.UsageError, match="use --seq-len 16"):
         plan("--seq-len 12", data)
 
 

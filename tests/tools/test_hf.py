@@ -191,7 +191,7 @@ def test_training_in_any_layout_gives_the_losses_of_transformers_with_adamw(
         plan(flags).data.corpora[0].train,
     )
     for step, line in enumerate(metrics(out)[1:]):
-        order = support.data.shuffled(4 * step + np.arange(4), len(tokens.windows), seed=0)
+        order = support.order.shuffled(4 * step + np.arange(4), len(tokens.windows), seed=0)
         windows = torch.from_numpy(windows_of(tokens, order.tolist(), 16))
         loss = theirs(windows, labels=windows).loss
         loss.backward()
@@ -255,7 +255,7 @@ def test_a_format_2_checkpoint_still_loads_and_resumes(out):
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, name, change, named):
     their_model(name).save_pretrained(tmp_path / "theirs")
     edit(tmp_path / "theirs/config.json", change)
-    with pytest.raises(support.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
     assert os.listdir(tmp_path) == ["theirs"]
 
@@ -272,17 +272,17 @@ def test_weights_that_are_cut_short_quantized_or_not_finite_are_refused(tmp_path
         (safetensors.torch.save(tensors | {name: torch.full([32], math.nan)}), name),
     ]:
         file.write_bytes(content)
-        with pytest.raises(support.UsageError, match=named):
+        with pytest.raises(support.errors.UsageError, match=named):
             hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
         assert os.listdir(tmp_path) == ["theirs"]
 
 
 def test_fused_experts_and_the_hubs_refusal_are_named(tmp_path, monkeypatch):
     their_model("qwen3 experts").save_pretrained(tmp_path / "fused", save_original_format=False)
-    with pytest.raises(support.UsageError, match="save_original_format=True"):
+    with pytest.raises(support.errors.UsageError, match="save_original_format=True"):
         hf.import_model(str(tmp_path / "fused"), tmp_path / "ours")
     monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=OSError("404")))
-    with pytest.raises(support.UsageError, match="404"):
+    with pytest.raises(support.errors.UsageError, match="404"):
         hf.import_model("no/such-model", tmp_path / "ours")
 
 
@@ -306,7 +306,7 @@ def test_a_disk_that_takes_no_more_gets_one_line_and_keeps_nothing(tmp_path):
     ],
 )
 def test_a_shape_that_no_family_has_is_refused_by_name(fields, named):
-    with pytest.raises(support.UsageError, match=named):
+    with pytest.raises(support.errors.UsageError, match=named):
         _families.write_config(model.ModelConfig(9, 2, 2, 2, 8, 8, **fields), None)
 
 
@@ -316,7 +316,7 @@ def test_a_field_added_to_the_config_is_refused_where_it_changes_the_model(monke
     edited = dataclasses.make_dataclass("Edited", field, bases=(model.ModelConfig,), frozen=True)
     monkeypatch.setattr(_families, "ModelConfig", edited)
     assert _families.write_config(edited(9, 2, 2, 2, 8, 8), None)["model_type"] == "llama"
-    with pytest.raises(support.UsageError, match="--soft-cap"):
+    with pytest.raises(support.errors.UsageError, match="--soft-cap"):
         _families.write_config(edited(9, 2, 2, 2, 8, 8, soft_cap=30.0), None)
 
 
@@ -398,7 +398,7 @@ def test_a_tokenizer_that_like_gpt2s_declares_nothing_is_exported_whole(tmp_path
     (tmp_path / "theirs/tokenizer_config.json").write_text('{"model_max_length": 1024}')
     imported(tmp_path, name, eos_token_id=None)
     if name == "qwen2":  # for which AutoTokenizer splits text in Qwen's way, whatever the files say
-        with pytest.raises(support.UsageError, match="other tokens"):
+        with pytest.raises(support.errors.UsageError, match="other tokens"):
             hf.export_model(tmp_path / "ours", tmp_path / "back")
         return
     hf.export_model(tmp_path / "ours", tmp_path / "back")
@@ -526,7 +526,7 @@ def test_a_tokenizer_goes_with_its_model_and_data_of_another_is_refused(tmp_path
     new_tokenizer(tmp_path / "other", 279)
     prepare(tmp_path, [tmp_path / "a.txt"], tokenizer="other").succeeds()
     for data in (tmp_path / "tokens").rename(tmp_path / "other-tokens"), tmp_path / "a.txt":
-        with pytest.raises(support.UsageError, match="tokenizer"):
+        with pytest.raises(support.errors.UsageError, match="tokenizer"):
             plan(["--init-from", tmp_path / "ours", "--data", data])
     prepare(tmp_path, [tmp_path / "a.txt"], tokenizer="ours").succeeds()
     flags = ["--init-from", tmp_path / "ours", "--data", tmp_path / "tokens", "--out-dir", out]

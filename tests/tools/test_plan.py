@@ -42,11 +42,11 @@ MEASURE = """
 import datetime
 from tools._common import tensor_counter
 
-support.devices.connect(240)
+support.rendezvous.connect(240)
 peaks = []
 for flags in RUNS:
-    plan = support.run_record.resolve(support.config.parse_flags(flags.split()), 4)
-    mesh = support.devices.start_mesh(plan.cfg)
+    plan = support.settings.resolve(support.flags.parse_flags(flags.split()), 4)
+    mesh = support.hardware.start_mesh(plan.cfg)
     with tensor_counter.counting("cpu") as memory:
         trainer = train.Trainer(*plan, mesh)
         trainer.model.initialize(0, 0.02)
@@ -186,7 +186,7 @@ def test_a_new_schedule_shows_in_the_plan_as_it_runs(tmp_path):
 @quick
 def test_an_edit_that_reads_a_value_is_refused_with_advice_that_works(monkeypatch):
     monkeypatch.setattr(model.Block, "dropout", lambda _, x, *__, **___: x * x.max().item())
-    with pytest.raises(support.UsageError, match="is_meta"):
+    with pytest.raises(support.errors.UsageError, match="is_meta"):
         layout_of(TINY)
     monkeypatch.setattr(model.Block, "dropout", lambda _, x, *__, **___: x if x.is_meta else 1 / 0)
     assert layout_of(TINY)["fits"]
@@ -244,7 +244,7 @@ def test_a_search_gives_up_speed_for_room_and_then_asks_for_ranks(capsys):
 )
 def test_bad_input_is_refused_by_name(flags, named):
     for searching in "", "--search":
-        with pytest.raises(support.UsageError, match=named):
+        with pytest.raises(support.errors.UsageError, match=named):
             planned(flags, searching)
 
 

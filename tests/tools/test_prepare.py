@@ -50,7 +50,7 @@ def test_prepare_streams_documents_into_shards_with_end_of_text_between(tmp_path
     assert np.load(tmp_path / "tokens/train_00001.npy").dtype == np.uint16
     (tmp_path / "tokens/train_00001.npy").unlink()
     support.token_files._read_record.cache_clear()
-    with pytest.raises(support.UsageError, match="train_00001"):
+    with pytest.raises(support.errors.UsageError, match="train_00001"):
         tokens_of(["--data", tmp_path / "tokens"])
 
 
@@ -83,7 +83,7 @@ def test_records_give_the_same_tokens_however_they_were_saved(tmp_path, bpe, nam
 def test_a_bad_record_far_into_a_file_is_named_by_its_line(tmp_path, bpe, indent):
     text = (json.dumps({"text": "é", "n": [1]}, indent=indent) + "\n") * 9000
     (tmp_path / "a.json").write_text(text + '{"text": 3}')
-    with pytest.raises(support.UsageError, match=f"line {text.count(chr(10)) + 1}:"):
+    with pytest.raises(support.errors.UsageError, match=f"line {text.count(chr(10)) + 1}:"):
         prepare_here(tmp_path, [tmp_path / "a.json"])
 
 
@@ -113,7 +113,7 @@ def test_what_cannot_be_read_is_named_with_its_cause(tmp_path, bpe, name, conten
         (tmp_path / name).write_text(content)
     else:
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), tmp_path / name)
-    with pytest.raises(support.UsageError, match=f"{name}.*{cause}"):
+    with pytest.raises(support.errors.UsageError, match=f"{name}.*{cause}"):
         prepare_here(tmp_path, [tmp_path / name])
 
 
@@ -187,5 +187,5 @@ def test_an_interrupted_prepare_leaves_nothing_that_looks_complete(tmp_path, bpe
     assert not (tmp_path / "tokens").exists()
     for leftover in tmp_path.glob(".*"):
         assert name == "KILL"
-        with pytest.raises(support.UsageError):
+        with pytest.raises(support.errors.UsageError):
             tokens_of(["--data", leftover])

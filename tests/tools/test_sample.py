@@ -23,7 +23,7 @@ from harness import (
     wait_until,
     write_tokens,
 )
-from support import UsageError
+from support.errors import UsageError
 from tools import sample
 from tools._common import eos_tokens, tokenizing
 
@@ -174,7 +174,7 @@ def test_the_tools_read_a_whole_checkpoint_of_a_live_run(tmp_path, out):
             seen = newest()
             while newest() <= seen:
                 time.sleep(0.005)
-    before(support.token_files.Tokenizer, "load", outlast_two_saves, call=1)
+    before(support.tokenizer.Tokenizer, "load", outlast_two_saves, call=1)
     before(checkpoint, "load", outlast_two_saves, call=1)
     """
     start(0, out, "--n-layer 1 --steps 1000000 --save-every 1 --keep-last 1 --eval-every 0")
@@ -219,7 +219,7 @@ def test_byte_fallback_streams_the_text_that_it_decodes_whole(tmp_path, prompt):
 
 @quick
 def test_characters_of_several_tokens_are_streamed_whole(tmp_path, bpe):
-    for tokenizer in tokenizing.find(str(tmp_path / "bpe")), support.token_files.BYTES:
+    for tokenizer in tokenizing.find(str(tmp_path / "bpe")), support.tokenizer.BYTES:
         codec = tokenizing.Codec(tokenizer)
         pieces = list(codec.decode(codec.encode("so"), codec.encode(" 世界 is 🌍")))
         assert "".join(pieces) == " 世界 is 🌍" and len(pieces) > 4

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch.distributed as dist
 
+import support.memory
 from harness import (
     MOE,
     TINY,
@@ -17,7 +18,6 @@ from harness import (
     quick,
     words,
 )
-from support import devices
 from tools._common import collectives, launcher
 
 
@@ -220,7 +220,7 @@ def test_verify_runs_from_the_end_of_a_warm_up():
 
 def test_a_batch_in_which_nothing_is_scored_raises_no_false_alarm():
     patch = """
-        before(support.data.Sequences, "of", lambda rows, _: [x["scored"].fill(0) for x in rows])
+        before(support.loader.Sequences, "of", lambda rows, _: [x["scored"].fill(0) for x in rows])
     """
     verify(2, "--n-expert 2 --ep 2", patch=patch).succeeds()
 
@@ -228,7 +228,7 @@ def test_a_batch_in_which_nothing_is_scored_raises_no_false_alarm():
 @quick
 def test_the_reference_counts_as_one_rank_in_the_machines_memory(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr(devices, "memory_limits", lambda: [3e6])
+    monkeypatch.setattr(support.memory, "memory_limits", lambda: [3e6])
     assert plan(TINY, world=1).cfg.tp == 1
 
 

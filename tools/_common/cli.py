@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import checkpoint
-from support import UsageError, config, one_line_errors, run_and_exit
+from support import config, flags
+from support.errors import UsageError, one_line_errors, run_and_exit
 
 
-class Parser(config.Parser):
+class Parser(flags.Parser):
     def __init__(self, **options: Any) -> None:
         if (script := Path(sys.argv[0])).name == "__main__.py":  # a tool that is a package
             options.setdefault("prog", f"python -m tools.{script.parent.name}")

@@ -8,7 +8,7 @@ turns with another token. That learned token is then declared too.
 import json
 from typing import Any
 
-from support.token_files import Tokenizer
+from support.tokenizer import Tokenizer
 from tools._common import tokenizing
 
 Declared = int | list[int] | None

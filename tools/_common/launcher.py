@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from support import RunError, UsageError, one_line_errors
+from support.errors import RunError, UsageError, one_line_errors
 from tools._common import collectives
 
 

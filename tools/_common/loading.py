@@ -8,24 +8,26 @@ import torch
 import checkpoint
 import parallel
 from model import ModelConfig, Transformer
-from support import devices, run_record
+from support import hardware
 from support.config import Config
-from support.edit_checks import outline
+from support.manifests import longest_context, origin_of, read_shape
+from support.outline import check_tensors, outline
+from support.probe import check_code
 from tools._common import cli
 
 
 def checked_shape(path: Path, manifest: dict[str, Any]) -> ModelConfig:
     """The shape of a checkpoint whose weights are just those that model.py builds, and whose logits
     are those that it computes."""
-    shape = run_record.read_shape(manifest)
-    run_record.check_tensors(path, manifest, outline(shape, 1))
-    run_record.check_code(path, manifest, parts=["logits"])
+    shape = read_shape(manifest)
+    check_tensors(path, manifest, outline(shape, 1))
+    check_code(path, manifest, parts=["logits"])
     return shape
 
 
 def imported(manifest: dict[str, Any]) -> dict[str, Any]:
     """What `tools.hf import` noted of the model that this one descends from, if there is one."""
-    return run_record.origin_of(manifest).get("imported", {})
+    return origin_of(manifest).get("imported", {})
 
 
 def load_model(path: str | Path, device: str = "cpu", seq_len: int | None = None) -> Transformer:
@@ -34,7 +36,7 @@ def load_model(path: str | Path, device: str = "cpu", seq_len: int | None = None
     with checkpoint.reading(path) as path:
         manifest = checkpoint.verify(path)
         shape, mesh = checked_shape(path, manifest), parallel.Mesh(torch.device(device))
-        seq_len = seq_len or run_record.longest_context(manifest)
+        seq_len = seq_len or longest_context(manifest)
         model = Transformer(shape, seq_len, mesh, getattr(torch, manifest["dtype"]))
         tensors = {f"model.{shard.name}": shard.param.data for shard in parallel.shards_of(model)}
         tensors |= {f"buffer.{name}": x for name, x in model.saved_buffers().items()}
@@ -46,7 +48,7 @@ def load_model(path: str | Path, device: str = "cpu", seq_len: int | None = None
 
 def choose_device(wanted: Literal["auto", "cpu", "cuda"]) -> str:
     """As train.py does: a GPU that is there but does not work is passed over."""
-    device = devices.fit_hardware(Config(device=wanted)).device
+    device = hardware.fit_hardware(Config(device=wanted)).device
     if (wanted, device) == ("auto", "cpu") and torch.cuda.device_count():
-        cli.warn(f"using the CPU, as {devices.why_not_the_gpus()}")
+        cli.warn(f"using the CPU, as {hardware.why_not_the_gpus()}")
     return device

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-from support import UsageError
-from support.token_files import Tokenizer
+from support.errors import UsageError
+from support.tokenizer import Tokenizer
 from tools._common.cli import fetch, first_words, json_object, need, warn
 
 SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]

@@ -10,25 +10,28 @@ from torch.distributed.elastic.multiprocessing.errors import record
 
 import parallel
 import train
-from support import UsageError, devices, one_line_errors, run_record
-from support.config import Config, parse_flags
+from support import hardware, rendezvous, same_run
+from support.config import Config
+from support.errors import UsageError, one_line_errors
+from support.flags import parse_flags
+from support.settings import Plan, resolve
 from tools._common import cli, launcher
 
 
-def new_trainer(plan: run_record.Plan, mesh: parallel.Mesh) -> train.Trainer:
+def new_trainer(plan: Plan, mesh: parallel.Mesh) -> train.Trainer:
     """One that starts as the flags say, with new weights or with another run's."""
     trainer, cfg = train.Trainer(*plan, mesh), plan.cfg
     if named := cfg.branch_from or cfg.init_from:
-        run_record.start_from(trainer, named)
+        same_run.start_from(trainer, named)
     else:
         trainer.model.initialize(cfg.seed, cfg.init_std)
     return trainer
 
 
-def join_ranks(given: dict[str, Any]) -> tuple[run_record.Plan, parallel.Mesh]:
-    plan = run_record.resolve(given, devices.from_launcher("WORLD_SIZE"))
-    devices.connect(plan.cfg.timeout)
-    return plan, devices.start_mesh(plan.cfg)
+def join_ranks(given: dict[str, Any]) -> tuple[Plan, parallel.Mesh]:
+    plan = resolve(given, rendezvous.from_launcher("WORLD_SIZE"))
+    rendezvous.connect(plan.cfg.timeout)
+    return plan, hardware.start_mesh(plan.cfg)
 
 
 def run(task: Callable[[list[str]], None], about: str | None) -> NoReturn:

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from support import RunError, UsageError
+from support.errors import RunError, UsageError
 from tools._common import cli
 from tools.bench._comparisons import COMPARISONS, ON_REQUEST
 

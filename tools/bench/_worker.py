@@ -25,9 +25,10 @@ from torch.distributed.device_mesh import init_device_mesh
 import checkpoint
 import parallel
 from model import Transformer, softmax_stats_in_blocks
-from support import devices, run_and_exit
-from support.config import parse_flags
-from support.run_record import Plan
+from support import rendezvous
+from support.errors import run_and_exit
+from support.flags import parse_flags
+from support.settings import Plan
 from tools._common import tensor_counter, trainers
 
 _WARM_UP = 2  # steps, of seven or of --stop-after
@@ -142,7 +143,10 @@ def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], float]:
     """1 GB in all, as 64 tensors on each rank. A save returns how long training would pause."""
     rank, size = mesh.world.rank, 10**9 // 4 // 64 // mesh.world.size
     tensors = {f"rank{rank}.{number}": torch.rand(size) for number in range(64)}
-    saver, state = checkpoint.Checkpointer(folder, devices.all_ranks(mesh)), checkpoint.TrainState()
+    saver, state = (
+        checkpoint.Checkpointer(folder, rendezvous.all_ranks(mesh)),
+        checkpoint.TrainState(),
+    )
     folder.mkdir(exist_ok=True)
 
     def save() -> float:
@@ -182,7 +186,7 @@ def _work() -> None:
     else:
         step = _pytorch_step(kind, plan, mesh)
 
-    seconds, results, ranks = [], list[Any](), devices.all_ranks(mesh)
+    seconds, results, ranks = [], list[Any](), rendezvous.all_ranks(mesh)
     for _ in range(plan.cfg.stop_after or 7):
         began = time.perf_counter()
         results.append(step())

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from support import RunError, UsageError
+from support.errors import RunError, UsageError
 from tools._common import cli
 from tools.exercise import _cutting, _grading
 from tools.exercise._course import COURSE, Exercise

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from parallel import Group
-from support import RunError
+from support.errors import RunError
 from tools._common import collectives, launcher
 from tools.exercise import _cutting, _judging
 from tools.exercise._course import Exercise

@@ -12,7 +12,9 @@ from torch import Tensor
 import model
 import parallel
 import train
-from support import config, devices, run_record, token_files
+from support import hardware, token_files
+from support.flags import parse_flags
+from support.settings import resolve
 from tools._common import trainers
 from tools.exercise._judging import expect, state, trying
 
@@ -31,9 +33,9 @@ def new_trainer(flags: str) -> train.Trainer:
     (folder / "dataset.json").write_text(json.dumps(about | {"seq_len": 8}))
     tiny = "--n-layer 3 --n-embd 8 --n-head 2 --ffn-hidden 12 --seq-len 8 --global-batch-size 12"
     tiny += f" --micro-batch-size 2 --grad-clip 0 --dtype float64 --device cpu {flags}"
-    given = config.parse_flags([*tiny.split(), "--data", str(folder)])
-    plan = run_record.resolve(given, dist.get_world_size())
-    trainer = trainers.new_trainer(plan, devices.start_mesh(plan.cfg))
+    given = parse_flags([*tiny.split(), "--data", str(folder)])
+    plan = resolve(given, dist.get_world_size())
+    trainer = trainers.new_trainer(plan, hardware.start_mesh(plan.cfg))
     trying(f"A real step with {flags}." if flags else "A real step.")
     return trainer
 

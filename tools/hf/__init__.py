@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import torch
 
 import checkpoint
-from support import edit_checks, run_record
-from support.token_files import UNKNOWN, Tokenizer
+from support.manifests import longest_context
+from support.probe import SOURCE, probe
+from support.tokenizer import UNKNOWN, Tokenizer
 from tools._common import cli, eos_tokens, loading, tokenizing
 from tools.hf import _families, _oracle, _weights
 
@@ -55,8 +56,8 @@ def import_model(source: str, out: str | Path) -> None:
         info: Any = {"model": vars(shape), "config": {"seq_len": theirs.max_position_embeddings}}
         info |= {"data": {}, "tokenizer": tokenizer.about}
         info |= {"origin": {"imported": imported}}  # every fine-tune of this model passes it on
-        info["probe"] = edit_checks.probe(shape, theirs.max_position_embeddings, 0.0)
-        files = tokenizer.files | {"model.py": edit_checks.SOURCE}
+        info["probe"] = probe(shape, theirs.max_position_embeddings, 0.0)
+        files = tokenizer.files | {"model.py": SOURCE}
         checkpoint.write(draft, _weights.files_of_boxes(folder, weights), info, files)
     count = sum(weight.size for weight in weights)
     print(f"{count:,} parameters, tokenizer {tokenizer}; use --init-from {out}")
@@ -84,7 +85,7 @@ def export_model(run: Path, out: Path, dtype: str = "float32", shard_mb: float =
         manifest = checkpoint.read_manifest(path)
         shape, imported = loading.checked_shape(path, manifest), loading.imported(manifest)
         config = _families.write_config(shape, imported.get("config"))
-        config["max_position_embeddings"] = run_record.longest_context(manifest)
+        config["max_position_embeddings"] = longest_context(manifest)
         weights = _weights.list_weights(shape, config["model_type"])
         _oracle.check_same_computation(shape, config["model_type"])
         if shape.n_expert and "moe_aux_coef" in manifest["config"]:  # their loss is k x ours

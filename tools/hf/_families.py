@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from model import ModelConfig
-from support import UsageError
+from support.errors import UsageError
 from tools._common import cli
 
 Settings = dict[str, Any]  # a config.json

@@ -4,8 +4,9 @@ import torch
 
 import parallel
 from model import ModelConfig
-from support import UsageError, edit_checks
-from support.token_files import Tokenizer
+from support.errors import UsageError
+from support.probe import MINIATURES, miniature
+from support.tokenizer import Tokenizer
 from tools._common import cli, tokenizing
 from tools.hf import _families, _weights
 
@@ -14,8 +15,8 @@ def check_same_computation(shape: ModelConfig, kind: str) -> None:
     """On the probe's miniatures, which have all of the model's features."""
     transformers = cli.need("transformers")
     transformers.logging.disable_progress_bar()
-    for n_layer, length, gain in edit_checks.MINIATURES:
-        ours, tokens = edit_checks.miniature(shape, n_layer, length, gain)
+    for n_layer, length, gain in MINIATURES:
+        ours, tokens = miniature(shape, n_layer, length, gain)
         params = {f"model.{shard.name}": shard.param.data for shard in parallel.shards_of(ours)}
         tensors = {}
         for name, their_name, _, transposed in _weights.list_weights(ours.cfg, kind):

@@ -14,8 +14,8 @@ from torch import Tensor
 import checkpoint
 import parallel
 from model import ModelConfig
-from support import UsageError
-from support.edit_checks import outline
+from support.errors import UsageError
+from support.outline import outline
 from tools._common import cli
 from tools.hf import _families
 

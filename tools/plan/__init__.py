@@ -16,12 +16,16 @@ import sys
 from typing import Any, NoReturn
 
 import parallel
-from support import UsageError, devices
-from support.config import Config, parse_flags
+from support import hardware
+from support.config import Config
+from support.console import describe_layout
 from support.data import open_data
-from support.edit_checks import count_parameters, outline
-from support.logs import describe_layout, find_gpu
-from support.run_record import inherit
+from support.errors import UsageError
+from support.flags import parse_flags
+from support.memory import memory_limits
+from support.outline import count_parameters, outline
+from support.settings import inherit
+from support.speed import find_gpu
 from tools._common import cli
 from tools._common.tensor_counter import in_units
 from tools.plan import _search, _step_time
@@ -56,9 +60,9 @@ def _choose_gpu(args: argparse.Namespace, cfg: Config) -> tuple[Config, Gpu]:
             )
         cfg = dataclasses.replace(cfg, device="cuda", dtype=cfg.dtype.replace("auto", "bfloat16"))
     else:
-        cfg, here = devices.fit_hardware(cfg), args.ranks_per_node or args.ranks
+        cfg, here = hardware.fit_hardware(cfg), args.ranks_per_node or args.ranks
         physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        machine = min([physical, *devices.memory_limits()])
+        machine = min([physical, *memory_limits()])
         gpu = Gpu("CPU", max(0, machine / here - _PROCESS) / 1e9, 2, 1, per_node=here)
     gigabytes, per_node = args.memory_gb or gpu.gigabytes, args.ranks_per_node or gpu.per_node
     return cfg, gpu._replace(gigabytes=gigabytes, per_node=per_node)
@@ -70,7 +74,7 @@ def _describe_job(args: argparse.Namespace, flags: list[str]) -> Job:
     if cfg.vocab_size is None and (cfg.data or cfg.mix):
         if cfg.data and not os.path.exists(cfg.data):
             raise UsageError(f"{cfg.data} is not here to tell its vocabulary: give --vocab-size")
-        open_data(cfg, None)
+        cfg.vocab_size = open_data(cfg, None).vocab_size
     cfg.vocab_size = cfg.vocab_size or 256  # bytes
     return Job(cfg, given, inherited, args.ranks, gpu)
 

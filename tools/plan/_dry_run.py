@@ -20,11 +20,14 @@ import torch
 import parallel
 import train
 from model import ModelConfig
-from support import edit_checks
 from support.config import Config
-from support.data import Corpus, Data, Sequences, Tokens
-from support.devices import groups_of_a_step
-from support.token_files import UNKNOWN, Source
+from support.data import Corpus, Data
+from support.hardware import groups_of_a_step
+from support.loader import Sequences
+from support.outline import outline
+from support.token_files import Source
+from support.tokenizer import UNKNOWN
+from support.windows import Tokens
 from tools._common import collectives
 from tools._common.tensor_counter import bytes_of, counting
 from tools.plan import _fake_device
@@ -84,7 +87,7 @@ def _rehearse(cfg: Config, shape: ModelConfig, mesh: parallel.Mesh, peers: Any, 
     cfg = dataclasses.replace(cfg, global_batch_size=size, compile=False)
     zeros = np.zeros(cfg.seq_len + 1, "u1")
     nothing = Tokens([Source(Path(), zeros.dtype, len(zeros), content=zeros)], cfg)
-    data = _NoData([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN, packed=False)
+    data = _NoData([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN, False, shape.vocab_size)
     batches, again, growth, filling = {}, list[Any](), 0, 0
 
     @contextlib.contextmanager
@@ -99,7 +102,7 @@ def _rehearse(cfg: Config, shape: ModelConfig, mesh: parallel.Mesh, peers: Any, 
             if action.kind == "F" or action.micro == 0:
                 filling = memory.peak
 
-    edit_checks.outline(shape, cfg.seq_len)  # now, as its tensors are no rank's
+    outline(shape, cfg.seq_len)  # now, as its tensors are no rank's
     with counting(_fake_device.META, kind=_fake_device.Counters) as memory:
         trainer = train.Trainer(cfg, shape, data, mesh)
         sizes, saved = _at_rest(trainer), sum(box.data.nbytes for box in trainer.boxes())

@@ -18,9 +18,9 @@ from torch.nn.attention import bias
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import parallel
-from support import UsageError
 from support.bitwise import exact_pieces
 from support.config import Config
+from support.errors import UsageError
 from tools._common import collectives, tensor_counter
 
 META, _aten = torch.device("meta"), torch.ops.aten

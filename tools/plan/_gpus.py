@@ -8,7 +8,7 @@ been checked against a source. NVIDIA's "80 GB" is about 80 GiB, of which CUDA s
 
 from typing import NamedTuple
 
-from support import logs
+from support.speed import TFLOPS, find_gpu
 
 
 class Gpu(NamedTuple):
@@ -21,7 +21,7 @@ class Gpu(NamedTuple):
 
     @property
     def tflops(self) -> float:
-        return logs.find_gpu(self.name, logs.TFLOPS) or 0.1  # a CPU
+        return find_gpu(self.name, TFLOPS) or 0.1  # a CPU
 
     @property
     def linked(self) -> int:

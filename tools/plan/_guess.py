@@ -7,7 +7,7 @@ import torch
 
 from model import ModelConfig
 from support.config import Config
-from support.edit_checks import count_parameters
+from support.outline import count_parameters
 from tools.plan._dry_run import most_alive
 from tools.plan._gpus import Gpu
 from tools.plan._step_time import Load, floor, peak_flops, seconds_to_send

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from model import ModelConfig
-from support import UsageError, run_record
 from support.config import Config
+from support.errors import UsageError
+from support.settings import settle
 from tools.plan import _guess, _step_time
 from tools.plan._dry_run import Rank, rehearse
 from tools.plan._gpus import COMMUNICATOR, Gpu
@@ -45,7 +46,7 @@ class Job(NamedTuple):
 
     def settle(self, **choices: Any) -> tuple[Config, ModelConfig]:
         cfg = dataclasses.replace(self.cfg, **choices)
-        cfg, shape = run_record.settle(cfg, self.inherited, self.world)
+        cfg, shape = settle(cfg, self.inherited, self.world)
         if (n := cfg.micro_batches(self.world)) * len(cfg.stage_of) > _MOST_PASSES:
             remedy = "lower --global-batch-size, or raise --micro-batch-size"
             raise UsageError(f"{n:,} micro-batches in a step are too many to plan: {remedy}")

@@ -18,9 +18,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from support import UsageError
-from support.data import check_cuts
-from support.token_files import Tokenizer, find_splits
+from support.errors import UsageError
+from support.splits import find_splits
+from support.tokenizer import Tokenizer
+from support.windows import check_cuts
 from tools._common import cli, tokenizing
 from tools.prepare import _conversations
 from tools.prepare._documents import Document, Reader

@@ -15,8 +15,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from support import UsageError
-from support.token_files import Tokenizer, marked
+from support.errors import UsageError
+from support.token_files import marked
+from support.tokenizer import Tokenizer
 from tools._common import tokenizing
 from tools.prepare import _conversations
 from tools.prepare._conversations import BadRecord, Conversation, Message

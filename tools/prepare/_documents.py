@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from support import UsageError
-from support.token_files import container, decode, is_records, is_tokens
+from support.errors import UsageError
+from support.text_files import container, decode, is_records
+from support.token_files import is_tokens
 from tools._common.cli import first_words, need
 from tools.prepare._conversations import FIELDS, FORMATS, format_of
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from support import UsageError
-from support.token_files import Tokenizer, marked
+from support.errors import UsageError
+from support.token_files import marked
+from support.tokenizer import Tokenizer
 from tools._common import tokenizing
 from tools.prepare._chat import Marker
 from tools.prepare._documents import Document, text_of

@@ -21,8 +21,8 @@ from typing import Any, NoReturn
 
 import parallel
 import train
-from support import devices
-from support.config import parse_flags
+from support import rendezvous
+from support.flags import parse_flags
 from tools._common import trainers
 from tools.plan import _step_time
 from tools.trace import _recorder, _views
@@ -48,7 +48,7 @@ def _axes(mesh: parallel.Mesh) -> list[parallel.Group]:
 
 def _caveats(trainer: train.Trainer, clock: _recorder.Clock) -> Iterator[str]:
     """What this rank knows against its own record."""
-    ranks_here = devices.from_launcher("LOCAL_WORLD_SIZE")
+    ranks_here = rendezvous.from_launcher("LOCAL_WORLD_SIZE")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     if ranks_here > cores:
         yield f"{ranks_here} ranks share {cores} core(s), so only the order, bytes and memory hold."
@@ -90,7 +90,7 @@ def _show(timeline: Timeline, about: dict[str, Any], folder: Path) -> None:
 
 def _trace(argv: list[str]) -> None:
     plan, mesh = trainers.join_ranks(parse_flags(argv))
-    ranks, folder = devices.all_ranks(mesh), Path(plan.cfg.out_dir)
+    ranks, folder = rendezvous.all_ranks(mesh), Path(plan.cfg.out_dir)
     ranks.on_rank_0(lambda: _check_folder(folder))  # it is not locked: a run may live there
 
     trainer = trainers.new_trainer(plan, mesh)

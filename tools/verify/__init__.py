@@ -33,11 +33,14 @@ import torch.distributed as dist
 import checkpoint
 import parallel
 import train
-from support import RunError, run_record
+from support import same_run
 from support.bitwise import FLAGS
-from support.config import EXECUTION, LAYOUT, Config, parse_flags
-from support.devices import all_ranks, start_mesh
-from support.run_record import Plan, resolve
+from support.config import EXECUTION, LAYOUT, Config
+from support.errors import RunError
+from support.flags import parse_flags
+from support.hardware import start_mesh
+from support.rendezvous import all_ranks
+from support.settings import Plan, resolve
 from tools._common import collectives, trainers
 from tools.verify._all import verify_all
 from tools.verify._comparison import TOLERANCE, Comparison, what_a_resume_lost
@@ -105,7 +108,7 @@ def compare(argv: Sequence[str]) -> Comparison:
     with _scratch(plan, mesh) as saver:
         for step in range(1, _STEPS + 1):
             if last := step == _STEPS:
-                info = run_record.describe(plan) | {"updates": trainer.optimizer.updates}
+                info = same_run.describe(plan) | {"updates": trainer.optimizer.updates}
                 info |= {"skips_in_a_row": trainer.skips, "stage": trainer.loader.order.stage}
                 saver.emergency_save(trainer.state, trainer.boxes(once=True), info)
             with collectives.recording(trainer.pipeline) as record:

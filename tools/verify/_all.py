@@ -10,9 +10,12 @@ from typing import Any
 import torch
 
 import parallel
-from support import RunError, UsageError, optimizers
-from support.config import LAYOUT, Config, dashed, fill_in, parse_flags, problems
-from support.run_record import resolve
+from support import optimizers
+from support.config import LAYOUT, Config, dashed
+from support.errors import RunError, UsageError
+from support.flags import parse_flags
+from support.rules import fill_in, problems
+from support.settings import resolve
 from tools._common import cli, launcher
 
 _COMMAND = "python -m tools.verify --ranks"

@@ -13,7 +13,7 @@ from torch.nn import Parameter
 import checkpoint
 import parallel
 import train
-from support.run_record import Plan
+from support.settings import Plan
 from tools._common import trainers
 
 Piece = tuple[str, int, Tensor]  # a name, the start in the flattened whole, and the values
