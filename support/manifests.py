@@ -12,12 +12,15 @@ from support.config import FIELDS, Config
 from support.errors import UsageError
 
 
-def _newest(folder: str | None) -> Manifest:
+def newest_manifest(folder: str | None) -> Manifest:
     """The manifest of a checkpoint, or of a run's newest; empty if there is none."""
     if folder and (Path(folder, "manifest.json").exists() or checkpoint.latest(folder)):
         with checkpoint.reading(folder) as path:
             return checkpoint.read_manifest(path)
     return {}
+
+
+_newest = newest_manifest  # its earlier name, until its callers have switched
 
 
 def read_shape(manifest: Manifest) -> ModelConfig:
