@@ -11,8 +11,9 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 import checkpoint
@@ -22,15 +23,16 @@ from support.errors import UsageError, one_line_errors, run_and_exit
 
 class Parser(flags.Parser):
     def __init__(self, **options: Any) -> None:
-        if (script := Path(sys.argv[0])).name == "__main__.py":  # a tool that is a package
+        script = Path(sys.argv[0])
+        if script.name == "__main__.py":  # a tool that is a package
             options.setdefault("prog", f"python -m tools.{script.parent.name}")
         super().__init__(**options)
 
 
-def within(kind: type, least: float, below: float = 2**63) -> Callable[[str], Any]:
+def within(kind: type, least: float, below: float = 2**63) -> Callable[[str], float]:
     """For `type=`: a number in this range."""
 
-    def number(word: str) -> Any:
+    def number(word: str) -> float:
         if not least <= kind(word) < below:
             raise argparse.ArgumentTypeError(f"it must be at least {least} and below {below}")
         return kind(word)
@@ -50,11 +52,14 @@ def new_file(word: str) -> Path:
     return path(word)
 
 
-def as_flags(settings: dict[str, Any]) -> list[str]:
+def as_flags(settings: Mapping[str, object]) -> list[str]:
+    """The words that would give these settings on a command line."""
     words = []
     for name, value in settings.items():
-        words.append(config.dashed(f"no_{name}" if value is False else name))
-        words += [] if isinstance(value, bool) else [str(value)]
+        if isinstance(value, bool):
+            words.append(config.dashed(name if value else f"no_{name}"))
+        else:
+            words += [config.dashed(name), str(value)]
     return words
 
 
@@ -84,17 +89,25 @@ class Progress:
     """A bar on a terminal. Anywhere else, a line every ten seconds and one at the end."""
 
     def __init__(self, total: int, unit: str) -> None:
-        self.total, self.done, self._unit = total, 0, unit
-        self._shown, self._terminal = time.monotonic(), sys.stderr.isatty()
+        self.total = total
+        self.done = 0
+        self._unit = unit
+        self._last_shown = time.monotonic()
 
     def add(self, count: int, share: float = 0.0) -> None:
         """Where the total is 0, for not known, `share` says how much of the work is done."""
         self.done += count
-        share = self.done / self.total if self.total else share
-        if share == 1 or time.monotonic() > self._shown + (0.1 if self._terminal else 10):
-            self._shown, bar = time.monotonic(), ("#" * int(30 * share)).ljust(30, ".")
-            end = "\r" if self._terminal and share < 1 else "\n"
-            print(f"[{bar}] {share:4.0%}  {self.done:,} {self._unit}", end=end, file=sys.stderr)
+        if self.total:
+            share = self.done / self.total
+        is_terminal = sys.stderr.isatty()
+        interval = 0.1 if is_terminal else 10
+        if share == 1 or time.monotonic() > self._last_shown + interval:
+            self._last_shown = time.monotonic()
+            bar = "#" * int(30 * share)
+            end = "\r" if is_terminal and share < 1 else "\n"
+            print(
+                f"[{bar:.<30}] {share:4.0%}  {self.done:,} {self._unit}", end=end, file=sys.stderr
+            )
 
 
 def first_words(error: BaseException) -> str:
@@ -105,14 +118,14 @@ def first_words(error: BaseException) -> str:
 def json_object(content: bytes, name: str) -> dict[str, Any]:
     try:
         parsed = json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} is broken ({error}): get it again") from None
     if not isinstance(parsed, dict):
         raise UsageError(f"{name} is no JSON object: get it again")
     return parsed
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     """For --json. Python's error for a full disk has no file name, so this adds it."""
     try:
         path.write_text(json.dumps(value) + "\n")
@@ -120,7 +133,7 @@ def write_json(path: Path, value: Any) -> None:
         raise UsageError(f"cannot write {path} ({error.strerror}): give another --json") from None
 
 
-def need(package: str) -> Any:
+def need(package: str) -> ModuleType:
     """Import one of the optional packages."""
     remedy = "pip install 'transformers>=5' 'tokenizers<1' jinja2 pyarrow"
     try:
@@ -140,8 +153,10 @@ def fetch(name: str, patterns: list[str]) -> Path:
     try:
         return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's client has many kinds, and all mean the same here
-        problem = f"{name} is no folder, and the Hugging Face hub says: {first_words(error)}"
-        raise UsageError(f"{problem}; check the name, the network and your login") from None
+        raise UsageError(
+            f"{name} is no folder, and the Hugging Face hub says: {first_words(error)}; "
+            "check the name, the network and your login"
+        ) from None
 
 
 @contextlib.contextmanager

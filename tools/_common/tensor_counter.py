@@ -15,11 +15,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 
@@ -37,9 +37,11 @@ class Memory(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # that would import it, for seconds; `counting` turns it off instead
 
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         kwargs = kwargs or {}
-        before = {id(storage): storage.nbytes() for storage in _storages([*args, *kwargs.values()])}
+        before = _sizes_of([*args, *kwargs.values()])
         result = operator(*args, **kwargs)
         is_fresh = operator is torch.ops.aten.lift_fresh.default  # torch.tensor made its input
         for storage in _storages([result]):
@@ -47,11 +49,16 @@ class Memory(TorchDispatchMode):
                 self._note(storage)
         return result
 
+    def note_all(self, tensors: Iterable[Tensor]) -> None:
+        for storage in _storages(tensors):
+            self._note(storage)
+
     def _note(self, storage: UntypedStorage) -> None:
         """A storage is new, or has a new size."""
         if storage.device.type != self._device_type:
             return
-        key, size = id(storage), storage.nbytes()
+        key = id(storage)
+        size = storage.nbytes()
         with self._lock:
             if key not in self._sizes:  # its Python object lives exactly as long as it does
                 weakref.finalize(storage, self._forget, key)
@@ -65,7 +72,7 @@ class Memory(TorchDispatchMode):
             self.live -= self._sizes.pop(key)
 
 
-def _storages(values: Iterable[Any]) -> Iterator[UntypedStorage]:
+def _storages(values: Iterable[object]) -> Iterator[UntypedStorage]:
     for value in values:
         if isinstance(value, list | tuple):
             yield from _storages(value)
@@ -73,9 +80,13 @@ def _storages(values: Iterable[Any]) -> Iterator[UntypedStorage]:
             yield value.untyped_storage()
 
 
+def _sizes_of(values: Iterable[object]) -> dict[int, int]:
+    return {id(storage): storage.nbytes() for storage in _storages(values)}
+
+
 def bytes_of(tensors: Iterable[Tensor]) -> int:
     """What these tensors hold now, with each storage counted once."""
-    return sum({id(storage): storage.nbytes() for storage in _storages(tensors)}.values())
+    return sum(_sizes_of(tensors).values())
 
 
 def in_units(n: float) -> str:
@@ -96,10 +107,12 @@ def _all_tensors() -> list[Tensor]:
 def counting(device: torch.device | str, existing: bool = False, kind: type = Memory) -> Iterator:
     """Count what is made on this kind of device from now on, and with `existing` all the tensors
     that the process has already."""
-    memory, real_resize = kind(device), UntypedStorage.resize_
-    list(map(memory._note, _storages(_all_tensors() if existing else [])))
+    memory = kind(device)
+    if existing:
+        memory.note_all(_all_tensors())
+    real_resize = UntypedStorage.resize_
 
-    def resize(storage: UntypedStorage, size: int) -> Any:  # --shard-weights; it is no operator
+    def resize(storage: UntypedStorage, size: int) -> object:  # --shard-weights; it is no operator
         result = real_resize(storage, size)
         memory._note(storage)
         return result

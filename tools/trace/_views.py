@@ -89,7 +89,7 @@ def _details(call: Call) -> dict[str, Any]:
         "bytes": received if call.op.kind == "recv" else call.bytes_sent,
         "dtype": call.op.dtype.removeprefix("torch."),
         "last_to_come": call.last.rank,
-        "where": call.op.where.strip("()"),
+        "where": call.op.where,
     }
 
 
