@@ -256,7 +256,7 @@ def test_a_base_model_takes_on_the_template_and_the_end_of_turn_of_its_chat_data
     (tmp_path / "base/chat_template.jinja").write_text(TEMPLATES["no end"])
     base = tokenizing.find(str(tmp_path / "base"))
     record = opened(prepared(tmp_path, [ECHO] * 9), 99, base).tokenizer
-    assert tokenizing.chat_tokenizer(record).chat_template == TEMPLATES["chatml"]
+    assert tokenizing.in_transformers(record).chat_template == TEMPLATES["chatml"]
     assert record.about["end_of_text"] == SPECIAL.index("</turn>")
 
 

@@ -13,7 +13,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
 
@@ -32,7 +31,6 @@ from harness import (
     new_tokenizer,
     plan,
     prepare,
-    prepare_here,
     quick,
     run,
     tool,
@@ -122,6 +120,20 @@ def test_a_model_goes_in_and_out_with_its_logits_and_its_config(tmp_path, name, 
     back, first = load_whole(tmp_path / "back"), load(tmp_path / "theirs")
     torch.testing.assert_close(back.state_dict(), first.state_dict(), rtol=0, atol=0)
     assert back.config.to_diff_dict() == first.config.to_diff_dict()
+
+
+@quick
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3 experts"])
+def test_a_model_that_was_saved_without_its_head_is_imported_if_it_is_tied(tmp_path, name):
+    theirs = their_model(name, tie_word_embeddings=True)
+    theirs.model.save_pretrained(tmp_path / "theirs", max_shard_size="30KB")
+    hf.import_model(str(tmp_path / "theirs"), tmp_path / "ours")
+    assert_same_logits(theirs, tmp_path / "ours")
+    hf.export_model(tmp_path / "ours", tmp_path / "back")
+    assert load_whole(tmp_path / "back").config.architectures == [type(theirs).__name__]
+    edit(tmp_path / "theirs/config.json", {"tie_word_embeddings": False})
+    with pytest.raises(support.errors.UsageError, match="saved with its head"):
+        hf.import_model(str(tmp_path / "theirs"), tmp_path / "untied")
 
 
 @quick
@@ -408,57 +420,6 @@ def test_a_tokenizer_that_like_gpt2s_declares_nothing_is_exported_whole(tmp_path
     assert load(tmp_path / "back").generation_config.eos_token_id == 0
 
 
-def llama_2_tokenizer(folder):
-    """Its tokenizer.json puts a space after a special token, and its class does not."""
-    names = ["<unk>", "<s>", "</s>", "▁", "a", "b"]
-    built = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
-    steps = tokenizers.normalizers
-    built.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
-    built.add_special_tokens([tokenizers.AddedToken(name, normalized=False) for name in names[:3]])
-    folder.mkdir(exist_ok=True)
-    built.save(str(folder / "tokenizer.json"))
-    template = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
-    config = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "chat_template": template}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-
-
-@quick
-@pytest.mark.parametrize(
-    ("name", "expected"), [("llama", [1, 4, 2, 1, 5, 2]), ("mistral", [1, 3, 4, 2, 1, 3, 5, 2])]
-)
-def test_prepared_tokens_are_those_of_autotokenizer_on_the_export(tmp_path, name, expected):
-    llama_2_tokenizer(tmp_path / "theirs")
-    imported(tmp_path, name)
-    hf.export_model(tmp_path / "ours", tmp_path / "back")
-    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    for folder in "theirs", "back":
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / folder)
-        assert tokenizer.apply_chat_template(messages, return_dict=False) == expected
-    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}) * 2)
-    (tmp_path / "text.jsonl").write_text(json.dumps({"text": "<s>a</s><s>b"}) * 20)
-    for source in "theirs", "ours":
-        chat = prepare_here(tmp_path, [tmp_path / "chat.jsonl"], tokenizer=source, out=f"{source}1")
-        assert np.load(chat / "train_00000.npy")["token"].tolist() == expected
-        text = prepare_here(tmp_path, [tmp_path / "text.jsonl"], tokenizer=source, out=f"{source}2")
-        assert np.load(text / "train_00000.npy")[: len(expected)].tolist() == expected
-
-
-@quick
-def test_a_class_that_would_split_text_otherwise_than_in_training_is_not_exported(tmp_path):
-    llama_2_tokenizer(tmp_path / "theirs")
-    their_model("mistral").save_pretrained(tmp_path / "theirs")
-    trained_with = tokenizing.find(str(tmp_path / "theirs"))  # Mistral's tokenizer on a Llama
-    their_model("llama").save_pretrained(tmp_path / "theirs")
-    tuned = tokenizing.find(str(tmp_path / "theirs")).taught_by(trained_with, chat=False)
-    for name, content in hf._portable(tuned, "llama").items():
-        (tmp_path / "theirs" / name).write_bytes(content)
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "theirs").encode("<s>a") == [
-        1,
-        3,
-        4,
-    ]
-
-
 @quick
 def test_an_export_has_what_transformers_4_and_llama_cpp_read(tmp_path):
     new_tokenizer(tmp_path / "theirs", 280)
@@ -470,9 +431,11 @@ def test_an_export_has_what_transformers_4_and_llama_cpp_read(tmp_path):
     config = json.loads((tmp_path / "back/config.json").read_text())
     assert config["rope_scaling"] | {"rope_theta": config["rope_theta"]} == LLAMA_3
     assert (config["num_experts"], config["torch_dtype"]) == (4, "float32")
+    assert config["transformers_version"] == transformers.__version__
     assert json.loads((tmp_path / "back/tokenizer_config.json").read_text()) == {
         "eos_token": "<|endoftext|>",
         "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
         "additional_special_tokens": ["<|endoftext|>"],
     }
     assert (tmp_path / "back/tokenizer.model").read_bytes() == b"\n\x0e scores"

@@ -25,7 +25,10 @@ from harness import (
 )
 from support.errors import UsageError
 from tools import sample
-from tools._common import eos_tokens, tokenizing
+from tools._common import tokenizing
+from tools._common.codec import codec_of
+from tools._common.eos_tokens import EosTokens
+from tools.hf import _tokenizer
 
 
 @pytest.mark.parametrize("flags", [DENSE, pytest.param(MOE, marks=quick)])
@@ -120,18 +123,20 @@ def test_a_learned_end_is_declared_and_a_templates_stays(
         (tmp_path / "bpe/chat_template.jinja").write_text(template)
     record = tokenizing.find(str(tmp_path / "bpe"))
     record.about["end_of_text"] = learned
-    ends = eos_tokens.Ends(record, {})
+    ends = EosTokens(record, {})
     assert ends.generation_config() == {"eos_token_id": expected}
-    assert json.loads(ends.tokenizer_files()["tokenizer_config.json"])["eos_token"] == named
+    (tmp_path / "back").mkdir()
+    _tokenizer.export(record, "llama", tmp_path / "back")
+    assert json.loads((tmp_path / "back/tokenizer_config.json").read_text())["eos_token"] == named
 
 
 @quick
 def test_an_end_that_chat_data_or_a_first_tokenizer_brings_is_declared(tmp_path, bpe):
     record = tokenizing.find(str(tmp_path / "bpe"))
     came_with = {"config": {"eos_token_id": [5]}, "end_of_text": 0}
-    assert eos_tokens.Ends(record.taught_by(record, chat=False), came_with).for_config() == [5]
-    assert eos_tokens.Ends(record.taught_by(record, chat=True), came_with).for_config() == [0, 5]
-    assert eos_tokens.Ends(record, came_with | {"end_of_text": None}).for_config() == [0, 5]
+    assert EosTokens(record.taught_by(record, chat=False), came_with).for_config() == [5]
+    assert EosTokens(record.taught_by(record, chat=True), came_with).for_config() == [0, 5]
+    assert EosTokens(record, came_with | {"end_of_text": None}).for_config() == [0, 5]
 
 
 def test_a_token_that_the_model_lacks_is_an_error_only_in_the_prompt(tmp_path, bpe, capsys):
@@ -202,7 +207,7 @@ def byte_fallback_codec(folder):
         [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
     )
     built.save(str(folder / "tokenizer.json"))
-    return built, tokenizing.Codec(tokenizing.find(str(folder)))
+    return built, codec_of(tokenizing.find(str(folder)))
 
 
 @quick
@@ -220,7 +225,7 @@ def test_byte_fallback_streams_the_text_that_it_decodes_whole(tmp_path, prompt):
 @quick
 def test_characters_of_several_tokens_are_streamed_whole(tmp_path, bpe):
     for tokenizer in tokenizing.find(str(tmp_path / "bpe")), support.tokenizer.BYTES:
-        codec = tokenizing.Codec(tokenizer)
+        codec = codec_of(tokenizer)
         pieces = list(codec.decode(codec.encode("so"), codec.encode(" 世界 is 🌍")))
         assert "".join(pieces) == " 世界 is 🌍" and len(pieces) > 4
 
@@ -230,5 +235,7 @@ def test_a_record_keeps_its_chat_template_and_generation_settings(tmp_path, bpe)
     (tmp_path / "bpe/generation_config.json").write_text("{}")
     record = tokenizing.find(str(tmp_path / "bpe"))
     assert {"chat_template.jinja", "generation_config.json"} < set(record.about["files"])
-    chat = tokenizing.chat_tokenizer(record).apply_chat_template([{"role": "user", "content": "7"}])
+    chat = tokenizing.in_transformers(record).apply_chat_template(
+        [{"role": "user", "content": "7"}]
+    )
     assert chat["input_ids"] == bpe.encode("7<|endoftext|>").ids

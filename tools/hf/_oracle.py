@@ -6,8 +6,7 @@ import parallel
 from model import ModelConfig
 from support.errors import UsageError
 from support.probe import MINIATURES, miniature
-from support.tokenizer import Tokenizer
-from tools._common import cli, tokenizing
+from tools._common import cli
 from tools.hf import _families, _weights
 
 
@@ -31,12 +30,3 @@ def check_same_computation(shape: ModelConfig, kind: str) -> None:
         if not errors[0, length // 2 :].median() < 2e-4 or not errors[0, -9:].median() < 2e-4:
             problem = f"model.py does not compute what transformers' {kind} does"
             raise UsageError(f"{problem}: undo the edit to convert, or use tools.sample")
-
-
-def check_same_tokens(tokenizer: Tokenizer, kind: str) -> None:
-    """For a qwen2 model, AutoTokenizer splits text in Qwen's way whatever the files say. That does
-    no harm to a vocabulary of bytes."""
-    may_differ = kind == "qwen2" and tokenizer.files and tokenizer.about["kind"] != "bytes"
-    if may_differ and tokenizing.rebuilt_by_class(tokenizer, kind, always=True):
-        problem = "for a qwen2 model AutoTokenizer would give other tokens than training had"
-        raise UsageError(f"{problem}: train with a tokenizer of Qwen's, or without --qkv-bias")

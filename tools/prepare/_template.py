@@ -4,16 +4,24 @@ import functools
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING
 
+from support.tokenizer import Json
 from tools._common.cli import first_words
 from tools.prepare._conversations import BadRecord, Message, decoded
 from tools.prepare._documents import whole_characters
 
+if TYPE_CHECKING:
+    import transformers
+
 _TODAY = datetime(2024, 7, 26)  # the date that Llama 3's templates use when they have no clock
 _TAG = "ZqTag{}qZ"
+
+
+class TemplateMismatch(BadRecord):
+    """A record that this chat template cannot express, though another might."""
 
 
 @functools.cache
@@ -27,22 +35,39 @@ def _with_fixed_date(source: str) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
-def _functions(messages: list[Message]) -> Iterator[dict[str, Any]]:
+def _functions(messages: list[Message]) -> Iterator[Json]:
     """The {"name": ..., "arguments": ...} object of every tool call."""
-    for call in (call for message in messages for call in message.get("tool_calls", [])):
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if isinstance(function, dict) and "arguments" in function:
-            yield function
+    for message in messages:
+        for call in message.get("tool_calls", []):
+            function = call.get("function", call) if isinstance(call, dict) else None
+            if isinstance(function, dict) and "arguments" in function:
+                yield function
 
 
-def _as_json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _as_object(arguments: object) -> object:
+    return decoded(arguments or {})
 
 
-def tagged(value: Any, tag: str) -> Any:
+def _as_string(arguments: object) -> str:
+    if isinstance(arguments, str):
+        return arguments
+    return json.dumps(arguments, ensure_ascii=False, default=str)
+
+
+def _is_misprinted(arguments: object, text: str, contents: str) -> bool:
+    """Whether the text has a call's arguments as JSON encoded twice, or as a Python dict. It may
+    have that anyway, if the `contents` of the messages do."""
+    if isinstance(arguments, str):
+        misprint = json.dumps(arguments, ensure_ascii=False)
+    else:
+        misprint = str(arguments)
+    return misprint != _as_string(arguments) and misprint in text and misprint not in contents
+
+
+def tagged(value: object, tag: str) -> object:
     """A copy with `tag` around every string, except those that templates validate or branch on."""
     if isinstance(value, dict):
-        return {k: v if k in ("type", "id") else tagged(v, tag) for k, v in value.items()}
+        return {key: x if key in ("type", "id") else tagged(x, tag) for key, x in value.items()}
     if isinstance(value, list):
         return [tagged(item, tag) for item in value]
     return f"{tag}{value}{tag}"
@@ -51,58 +76,65 @@ def tagged(value: Any, tag: str) -> Any:
 class Template:
     """A tokenizer's chat template, together with one conversation's options for it."""
 
-    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
-        self._tokenizer, self._options = tokenizer, options
+    def __init__(self, tokenizer: "transformers.PreTrainedTokenizerFast", options: Json) -> None:
+        self._tokenizer = tokenizer
+        self._options = options
 
     def render(self, messages: list[Message], prompt: bool = False) -> str:
+        """With `prompt`, the text goes on to where the assistant's next answer would begin."""
         try:
             source = self._tokenizer.get_chat_template(tools=self._options.get("tools"))
-            how = {"chat_template": _with_fixed_date(source), "add_generation_prompt": prompt}
-            how["tokenize"] = False
-            text = self._tokenizer.apply_chat_template(messages, **how, **self._options)
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=_with_fixed_date(source),
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self._options,
+            )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise BadRecord(f"the chat template rejects it ({first_words(error)})") from None
+            raise TemplateMismatch(f"the chat template rejects it ({first_words(error)})") from None
         return whole_characters(text)
 
-    def probe(self, messages: list[Message], prompt: bool = False) -> str | None:
+    def try_render(self, messages: list[Message], prompt: bool = False) -> str | None:
         """Render a conversation that we have altered. A rejection is not the record's fault."""
         try:
             return self.render(messages, prompt)
-        except BadRecord:
+        except TemplateMismatch:
             return None
 
-    def render_calls(self, messages: list[Message]) -> str:
+    def convert_calls_and_render(self, messages: list[Message]) -> str:
         """Render, after converting the tool calls' arguments in place to the template's form.
 
         Most templates apply `tojson` to an object, and would encode a JSON string twice. Others,
         such as DeepSeek's, need the string, and fail on an object or print it as a Python dict.
         """
-        given = [(function, function["arguments"]) for function in _functions(messages)]
-        said = "".join(message["content"] for message in messages)
-        errors = []
-        converters: list[Callable[[Any], Any]] = [lambda value: decoded(value or {}), _as_json]
-        for convert in converters:
-            misprints = set()
-            for function, arguments in given:
-                value = function["arguments"] = convert(arguments)
-                twice = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else None
-                misprints |= {twice or str(value)} - {_as_json(value)}
+        functions = list(_functions(messages))
+        given = [function["arguments"] for function in functions]
+        contents = "".join(message["content"] for message in messages)
+        rejections = []
+        for convert in _as_object, _as_string:
+            for function, arguments in zip(functions, given, strict=True):
+                function["arguments"] = convert(arguments)
             try:
                 text = self.render(messages)
-            except BadRecord as error:
-                errors.append(error)
+            except TemplateMismatch as rejection:
+                rejections.append(rejection)
                 continue
-            if not any(wrong in text and wrong not in said for wrong in misprints):
+            if not any(_is_misprinted(each["arguments"], text, contents) for each in functions):
                 return text
-        raise errors[0] if errors else BadRecord("a tool call's arguments are not a JSON object")
+        if rejections:
+            raise rejections[0]
+        raise BadRecord("a tool call's arguments are not a JSON object")
 
     def unused_options(self, messages: list[Message], text: str) -> Iterator[str]:
-        """An option can also act on the generation prompt alone, like Qwen3's enable_thinking."""
+        """The options without which the template gives the same text."""
         for name in self._options:
             others = {key: value for key, value in self._options.items() if key != name}
             without = Template(self._tokenizer, others)
-            prompts = (each.probe(messages, prompt=True) for each in (self, without))
-            if without.probe(messages) == text and next(prompts) == next(prompts):
+            if without.try_render(messages) != text:
+                continue
+            # An option can also act on the generation prompt alone, like Qwen3's enable_thinking.
+            if without.try_render(messages, prompt=True) == self.try_render(messages, prompt=True):
                 yield name
 
     def left_out(self, messages: list[Message], key: str) -> Counter[int]:
@@ -113,7 +145,7 @@ class Template:
         """
         owners: list[int] = []  # for each tag, the index of its message
 
-        def tag(index: int, value: Any) -> Any:
+        def tag(index: int, value: object) -> object:
             owners.append(index)
             return tagged(value, _TAG.format(len(owners) - 1))
 
@@ -124,7 +156,8 @@ class Template:
                 message[key] = [tag(index, call) for call in value]
             elif str(value).strip() and value not in ([], {}):
                 message[key] = tag(index, value)
-        if (text := self.probe(changed)) is None:  # the template checks this field, so it reads it
+        text = self.try_render(changed)
+        if text is None:  # the template checks this field, so it reads it
             return Counter()
         shown = {int(number) for number in re.findall(_TAG.format(r"(\d+)"), text)}
         return Counter(index for number, index in enumerate(owners) if number not in shown)
