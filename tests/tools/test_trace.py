@@ -168,6 +168,13 @@ def test_waiting_for_a_rank_that_waits_is_put_down_to_the_first_in_the_chain():
 
 
 @quick
+def test_a_pass_that_is_too_narrow_for_its_name_keeps_its_letter_in_the_terminal():
+    timeline = by_hand([("F", 0, 2), ("W", 2, 3), ("B", 3, 10)])
+    timeline.ranks[0].step.spans[0].action = parallel.Action("F", 0, 12)
+    assert _views._strip(timeline, 0, 10) == "F-WB7====="  # and not F1, which is another pass
+
+
+@quick
 def test_on_a_gpu_the_times_are_the_devices(monkeypatch):
     device_ms = iter([100.0, 350.0, 1000.0])
 
@@ -267,6 +274,7 @@ def in_a_browser(page, tmp_path):
 def test_the_page_draws_itself_in_a_browser(hostile_page, tmp_path):
     page = in_a_browser(hostile_page, tmp_path)
     assert HOSTILE in page.text["flags"] and page.tags["img"] == 0
+    assert page.text["flags"].startswith("python -m tools.trace --ranks 2 ")
     assert int(page.attributes["overlay"]["width"]) > 0  # the last thing that drawing does
 
 
@@ -277,6 +285,10 @@ function tipAt(offsetX, offsetY) {
 }
 const row = rowTop(lanes[0].calls[0]) + 2, memory = laneTop(0) + CURVE_TOP + 20;
 const [x0, y0, x1, y1] = lineOf(messages[0]);
+const drawn = [];
+CanvasRenderingContext2D.prototype.fillText = text => drawn.push(text);
+draw();
+const above = id => $(id).getBoundingClientRect().bottom <= $("lanes").getBoundingClientRect().top;
 $("tips").textContent = JSON.stringify({
   solid: tipAt(x(5500), row),
   pale: tipAt(x(4000), row),
@@ -284,7 +296,9 @@ $("tips").textContent = JSON.stringify({
   line: tipAt(x0 + (x1 - x0) * (memory - y0) / (y1 - y0), memory),
   peak: tipAt(x(8500), memory),
   pass: tipAt(x(500), laneTop(0) + 9),
-  help: $("help").getBoundingClientRect().bottom <= $("lanes").getBoundingClientRect().top,
+  help: above("help"),
+  warning: above("notes") && $("notes").innerText,
+  drawn,
 });
 </script></body>"""
 
@@ -301,20 +315,24 @@ def test_a_tooltip_describes_what_is_drawn_under_the_pointer(hostile_page, tmp_p
     recorded = Page(source).text["trace"]
     lane = {"start": 0, "stop": 9000, "layers": [], "memory": [[0, 5], [8000, 9]]}
     lane["passes"] = [{"kind": "F", "micro": 0, "chunk": 0, "start": 0, "stop": 1000}]
+    lane["passes"] += [{"kind": "W", "micro": 3, "chunk": 0, "start": 1000, "stop": 1170}]
     first = {"calls": [call("send", 0, 1000, 6000, 1, 0), call("recv", 1, 3000, 8000, 1, 1)]}
-    first["waits"] = [dict(call=0, start=5000, stop=6000), dict(call=1, start=7000, stop=8000)]
+    first["waits"] = [dict(call=0, start=5000, stop=6000), dict(call=1, start=6900, stop=8000)]
     second = {"calls": [call("recv", 0, 500, 2000, 0, 0), call("send", 1, 7750, 7900, 0, 1)]}
     made = json.loads(recorded) | {"lanes": [lane | first, lane | second | {"waits": []}]}
-    made |= {"flags": "", "axes": {"pp": made["axes"]["pp"]}}
+    made |= {"flags": "", "notes": ["too few cores"], "axes": {"pp": made["axes"]["pp"]}}
     source = source.replace(recorded, json.dumps(made)).replace("</body>", POINTING)
     (tmp_path / "made.html").write_text(source)
     tips = json.loads(in_a_browser(tmp_path / "made.html", tmp_path).text["tips"])
     assert all(part in tips["solid"] for part in ("party 0", "5.000 to 6.000", "the transfer"))
     assert "party 1" in tips["pale"] and "3.000 to 8.000" in tips["pale"]
-    assert "0.75 ms" in tips["late"] and "the transfer" not in tips["late"]
+    assert "0.85 ms" in tips["late"] and "the transfer" not in tips["late"]
     assert "send" in tips["line"] and "party 0" in tips["line"]
     assert "peak" in tips["peak"] and "8.000 to 9.000" in tips["peak"]
     assert "0.000 to 1.000" in tips["pass"] and tips["help"]
+    assert "0.85 ms for rank 1, 0.25 ms transfer" in tips["drawn"]  # of rank 0's longest wait
+    assert "W" in tips["drawn"] and "3" not in tips["drawn"]
+    assert tips["warning"] == "too few cores"
 
 
 def test_a_calls_source_is_a_line_of_the_project_and_names_its_pass(out):
@@ -324,3 +342,27 @@ def test_a_calls_source_is_a_line_of_the_project_and_names_its_pass(out):
     sources = {event["args"]["where"] for event in events if event["cat"] == "start"}
     assert {source.split(":")[0] for source in sources} == {"parallel.py"}
     assert any("weights_of, for the B of chunk 0" in source for source in sources)
+
+
+def test_calls_with_different_purposes_have_different_lines():
+    file = traced(4, f"{SMALL} {MOE} --tp 2 --pp 2 --ep 2 --shard-weights --schedule zero-bubble")
+    calls = [event["args"] for event in events(file, pid=3, ph="b")]
+
+    def lines(axis, during=""):
+        places = [x["where"] for x in calls if x["axis"] == axis and during in x["where"]]
+        return {place.split(",")[0] for place in places}
+
+    votes_and_totals = [x for x in calls if x["axis"] == "world"]
+    assert len(lines("world")) == len(votes_and_totals) > 1
+    for axis in "tp", "ep":  # each backward call has the line of its own forward call
+        backward = lines(axis, "for the B")
+        assert len(backward) > 1 and backward <= lines(axis, "for the F")
+
+
+@pytest.mark.parametrize("tool", ["trace", "verify"])
+@pytest.mark.parametrize(
+    ("flags", "remedy"), [("--pp 2", "--ranks 2"), ("--ranks 5 --tp 2 --pp 2", "--ranks 8")]
+)
+def test_a_layout_that_needs_other_ranks_is_told_how_many(tool, flags, remedy, out):
+    job = Share(0, words(TINY, flags, ["--out-dir", out]), entry=f"tools.{tool}").wait()
+    assert job.code == 2 and remedy in job.output and "torchrun" not in job.output

@@ -151,7 +151,7 @@ def fetch(name: str, patterns: list[str]) -> Path:
         return Path(name)
     hub = need("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub's client has many kinds, and all mean the same here
         raise UsageError(
             f"{name} is no folder, and the Hugging Face hub says: {first_words(error)}; "
@@ -169,7 +169,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for file in draft.iterdir():
+        for file in draft.rglob("*"):
             checkpoint.fsync(file)
         draft.rename(path)
     except OSError as error:

@@ -8,6 +8,7 @@ It takes train.py's flags, runs a few real steps, and prints a typical one. It a
 trace.html and trace.json (for Perfetto) into --out-dir, and touches nothing else there.
 """
 
+import dataclasses
 import itertools
 import os
 import shlex
@@ -15,9 +16,9 @@ import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import parallel
 import train
@@ -51,7 +52,10 @@ def _caveats(trainer: train.Trainer, clock: _recorder.Clock) -> Iterator[str]:
     ranks_here = rendezvous.from_launcher("LOCAL_WORLD_SIZE")
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     if ranks_here > cores:
-        yield f"{ranks_here} ranks share {cores} core(s), so only the order, bytes and memory hold."
+        yield (
+            f"{ranks_here} ranks share {cores} core(s), so the times mean little. "
+            "The order, the bytes and the memory hold."
+        )
     if clock.doubt:
         yield "The machines' clocks were matched over the network, to a round trip or so."
     if trainer.state.skipped_train_samples:
@@ -60,17 +64,26 @@ def _caveats(trainer: train.Trainer, clock: _recorder.Clock) -> Iterator[str]:
         yield "The memory was counted without --compile."
 
 
-def _about(trainer: train.Trainer, argv: Sequence[str], caveats: list[str]) -> dict[str, Any]:
-    cfg, mesh = trainer.cfg, trainer.mesh
-    idle = _step_time.idle_share(cfg, mesh.world.size)
-    title = [f"{axis.name} {axis.size}" for axis in _axes(mesh)] or ["one process"]
-    title += [cfg.schedule] * (cfg.pp > 1) + ["ZeRO-3"] * cfg.shard_weights
-    subtitle = f"The median of {_TIMED} steps on {cfg.device} in {cfg.dtype}: {cfg.n_layer} layers"
-    subtitle += f" of width {cfg.n_embd}, on {cfg.micro_batches(mesh.world.size)} x"
-    subtitle += f" {cfg.micro_batch_size} sequences of {cfg.seq_len} tokens"
-    ideal = f"With equal stages and free messages, this schedule would wait {idle:.0%} of the time."
-    about = {"title": ", ".join(title), "subtitle": subtitle, "flags": shlex.join(argv)}
-    return about | {"ideal_idle_share": idle, "notes": [ideal] * (cfg.pp > 1) + caveats}
+def _about(trainer: train.Trainer, argv: list[str], notes: list[str]) -> _views.About:
+    cfg = trainer.cfg
+    world = trainer.mesh.world.size
+    idle = _step_time.idle_share(cfg, world)
+    title = [f"{axis.name} {axis.size}" for axis in _axes(trainer.mesh)] or ["one process"]
+    ideal = ""
+    if cfg.pp > 1:
+        title.append(cfg.schedule)
+        ideal = (
+            f"With equal stages and free messages, this schedule would wait {idle:.0%} of the time."
+        )
+    if cfg.shard_weights:
+        title.append("ZeRO-3")
+    subtitle = (
+        f"The median of {_TIMED} steps on {cfg.device} in {cfg.dtype}: "
+        f"{cfg.n_layer} layers of width {cfg.n_embd}, "
+        f"on {cfg.micro_batches(world)} x {cfg.micro_batch_size} sequences of {cfg.seq_len} tokens"
+    )
+    flags = f"--ranks {world} {shlex.join(argv)}"
+    return _views.About(", ".join(title), subtitle, flags, notes, ideal, idle)
 
 
 def _check_folder(folder: Path) -> None:
@@ -78,30 +91,32 @@ def _check_folder(folder: Path) -> None:
     tempfile.TemporaryFile(dir=folder).close()
 
 
-def _show(timeline: Timeline, about: dict[str, Any], folder: Path) -> None:
-    about = about | _views.summary(timeline)
+def _show(timeline: Timeline, about: _views.About, folder: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as drafts:  # so the last stays whole
         for name, view in ("trace.json", _views.as_json), ("trace.html", _views.as_page):
-            Path(drafts, name).write_text(view(timeline, about), encoding="utf-8")
-            Path(drafts, name).replace(folder / name)
+            draft = Path(drafts, name)
+            draft.write_text(view(timeline, about), encoding="utf-8")
+            draft.replace(folder / name)
     print(_views.as_text(timeline, about, shutil.get_terminal_size((100, 24)).columns))
     print(f"Open {folder / 'trace.html'} in a browser, or trace.json in Perfetto.", flush=True)
 
 
 def _trace(argv: list[str]) -> None:
     plan, mesh = trainers.join_ranks(parse_flags(argv))
-    ranks, folder = rendezvous.all_ranks(mesh), Path(plan.cfg.out_dir)
+    ranks = rendezvous.all_ranks(mesh)
+    folder = Path(plan.cfg.out_dir)
     ranks.on_rank_0(lambda: _check_folder(folder))  # it is not locked: a run may live there
 
     trainer = trainers.new_trainer(plan, mesh)
-    plan.cfg.steps = max(plan.cfg.steps, trainer.state.step + _WARM_UP + _TIMED + 2)
-    clock = _recorder.Clock(trainer.mesh.device)
+    last_step = trainer.state.step + _WARM_UP + _TIMED + 2
+    trainer.cfg = dataclasses.replace(plan.cfg, steps=max(plan.cfg.steps, last_step))
+    clock = _recorder.Clock(mesh.device)
     step = _typical_step(trainer, clock)
-    place = ", ".join(f"{axis.name} {axis.rank}" for axis in _axes(trainer.mesh))
+    place = ", ".join(f"{axis.name} {axis.rank}" for axis in _axes(mesh))
     mine = Rank(place, step, _recorder.measure_memory(trainer))
 
     caveats = itertools.chain(*ranks.together(lambda: list(_caveats(trainer, clock))))
-    about = _about(trainer, argv, list(dict.fromkeys(caveats)))
+    about = _about(trainer, argv, notes=list(dict.fromkeys(caveats)))
     ranks.together(lambda: mine, lambda everyones: _show(Timeline(everyones), about, folder))
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tools._common.collectives import Op
 from tools.trace._recorder import Span, Step
@@ -42,6 +42,14 @@ class Call:
         return sum(self.op.bytes_to(self.rank).values())
 
 
+class Traffic(NamedTuple):
+    """On one axis."""
+
+    calls: float  # of the mean rank
+    waited: float  # its seconds
+    bytes: int  # that all ranks send
+
+
 class _Delay(NamedTuple):
     start: float
     stop: float
@@ -69,19 +77,25 @@ class Timeline:
         marks = self.ranks[rank].step.marks
         return sum(call.waited for call in self.calls[rank]) / (marks[-1] - marks[0])
 
-    def by_axis(self) -> dict[str, dict[str, Any]]:
-        """The bytes that all ranks send, and the mean rank's calls and seconds of waiting."""
-        axes: dict[str, Any] = defaultdict(Counter)
+    def by_axis(self) -> dict[str, Traffic]:
+        calls_on: dict[str, list[Call]] = defaultdict(list)
         for call in itertools.chain(*self.calls):
-            mean = {"calls": 1 / len(self.ranks), "waited": call.waited / len(self.ranks)}
-            axes[call.op.axis].update(mean, bytes=call.bytes_sent)
-        return {axis: {**of, "bytes": round(of["bytes"])} for axis, of in sorted(axes.items())}
+            calls_on[call.op.axis].append(call)
+        return {
+            axis: Traffic(
+                calls=len(calls) / len(self.ranks),
+                waited=sum(call.waited for call in calls) / len(self.ranks),
+                bytes=round(sum(call.bytes_sent for call in calls)),
+            )
+            for axis, calls in sorted(calls_on.items())
+        }
 
     def memory_curve(self, rank: int) -> list[tuple[float, int]]:
         """(from when, bytes). Empty if the counted step took another course than this one."""
         _, step, memory = self.ranks[rank]
-        curve = zip(step.marks, memory[1:], strict=False)
-        return list(curve) if len(memory) == len(step.marks) else []
+        if len(memory) != len(step.marks):
+            return []
+        return list(zip(step.marks, memory[1:], strict=False))
 
     def _delays_of(self, rank: int) -> Iterator[_Delay]:
         """A wait is a peer's doing until the last peer has come. The rest of it is the transfer."""
@@ -92,7 +106,8 @@ class Timeline:
 
     def _blame(self, delay: _Delay, waiting: set[int]) -> None:
         """While the late rank was itself waiting for a third, the delay is that one's."""
-        theirs, own = self._delays[delay.by], delay.stop - delay.start
+        theirs = self._delays[delay.by]
+        own = delay.stop - delay.start
         first = bisect.bisect(theirs, delay.start, key=lambda earlier: earlier.stop)
         after = bisect.bisect(theirs, delay.stop, key=lambda earlier: earlier.start)
         for cause in theirs[first:after]:
@@ -106,22 +121,25 @@ class Timeline:
 def _calls_of(rank: int, step: Step) -> list[Call]:
     calls: list[Call] = []
     for span in step.spans:
-        if span.call >= 0:
-            if span.call == len(calls):
-                calls.append(Call(rank, step.ops[span.call], span.start))
-            calls[span.call].stop = span.stop
-            if span.kind == "wait":
-                calls[span.call].waited += span.stop - span.start
+        if span.call < 0:
+            continue
+        if span.call == len(calls):  # its first span
+            calls.append(Call(rank, step.ops[span.call], span.start))
+        call = calls[span.call]
+        call.stop = span.stop
+        if span.kind == "wait":
+            call.waited += span.stop - span.start
     return calls
 
 
 def _join(calls: list[list[Call]]) -> None:
     """Tell each call the other ranks' parts of it."""
     parties: dict[tuple, list[Call]] = defaultdict(list)
-    for rank, its_calls in enumerate(calls):
-        seen: Counter = Counter()
+    for its_calls in calls:
+        seen: Counter[tuple] = Counter()
         for call in its_calls:
-            seen[channel := call.op.channel(rank)] += 1
+            channel = call.op.channel(call.rank)
+            seen[channel] += 1
             parties[channel, seen[channel]].append(call)
     for number, party in enumerate(parties.values()):
         for call in party:
