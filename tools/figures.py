@@ -4,40 +4,50 @@ import json
 import math
 import tempfile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
 from matplotlib import pyplot as plt
+from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 import parallel
 from model import ModelConfig, Transformer
 from support.config import Config
 from support.errors import UsageError
-from tools import bench
 from tools._common import cli
+from tools.bench._contenders import launch
 
-_BLUE, _ORANGE, _GREEN, _PURPLE, _GREY = "#3b78b5", "#d9822b", "#3d9970", "#8e6bb3", "#777777"
+_BLUE = "#3b78b5"
+_PALE_BLUE = "#a9c8e8"
+_ORANGE = "#d9822b"
+_GREEN = "#3d9970"
+_PURPLE = "#8e6bb3"
+_GREY = "#777777"
 
 
-def _with_legend(figure: Any, labels: dict[str, str], where: str) -> Any:
+def _with_legend(figure: Figure, labels: dict[str, str], where: str) -> Figure:
     handles = [Patch(color=colour, label=text) for colour, text in labels.items()]
     figure.legend(handles=handles, loc=where, ncols=len(labels), frameon=False)
     return figure
 
 
-def _schedules() -> Any:
+def _schedules() -> Figure:
     figure, panels = plt.subplots(4, figsize=(10, 6.6), sharex=True, layout="constrained")
     colours = {"F": _BLUE, "B": _ORANGE, "W": _GREEN}
     for name, panel in zip(("gpipe", "1f1b", "interleaved", "zero-bubble"), panels, strict=True):
         virtual = 2 if name == "interleaved" else 1
         ticks = parallel.timeline(parallel.make_schedule(name, 4, 8, virtual))
         for (kind, chunk, micro), when in ticks.items():
-            left, width = when.start / virtual, len(when) / virtual  # smaller chunks, less time
-            style = {"color": colours[kind], "alpha": 1 if chunk < 4 else 0.6, "edgecolor": "white"}
-            panel.barh(chunk % 4, width, 0.95, left, **style)
-            panel.text(left + width / 2, chunk % 4, micro, ha="center", va="center", c="w", size=8)
+            stage = chunk % 4
+            left = when.start / virtual  # smaller chunks take less time
+            width = len(when) / virtual
+            alpha = 1 if chunk == stage else 0.6
+            panel.barh(
+                stage, width, 0.95, left, color=colours[kind], alpha=alpha, edgecolor="white"
+            )
+            panel.text(left + width / 2, stage, micro, ha="center", va="center", c="w", size=8)
         end = max(when.stop for when in ticks.values())
         idle = 1 - sum(map(len, ticks.values())) / (4 * end)
         panel.set_title(f"{name}: idle for {idle:.0%} of the step", loc="left")
@@ -47,44 +57,50 @@ def _schedules() -> Any:
     return _with_legend(figure, labels, "outside upper right")
 
 
-def _layout() -> Any:
+def _layout() -> Figure:
     shape = ModelConfig(256, 2, 4, 4, 64, 128, n_expert=4, moe_every=2)
-    whole = parallel.shards_of(Transformer(shape, 8, parallel.Mesh(torch.device("meta"))))
-    shown = sorted((s.name for s in whole), key=lambda n: (n != "embedding", n[0] != "l"))
-    shown = [name for name in shown if not name.endswith((".key", ".value", ".gate", ".down"))]
+    meta = torch.device("meta")
+    whole = parallel.shards_of(Transformer(shape, 8, parallel.Mesh(meta)))
+    left_out = ".key", ".value", ".gate", ".down"  # each is split as its neighbour is
+    shown = [shard.name for shard in whole if not shard.name.endswith(left_out)]
     figure, panels = plt.subplots(1, 8, figsize=(10, 4.8), sharey=True, layout="constrained")
     for rank, panel in enumerate(panels):
-        mesh = parallel.build_mesh(Config(tp=2, pp=2, ep=2), rank, 8, torch.device("meta"), tuple)
+        mesh = parallel.build_mesh(Config(tp=2, pp=2, ep=2), rank, 8, meta, tuple)
         layers = Transformer(shape, 8, mesh).layers
         panel.barh(range(len(shown)), 1, color="#eeeeee")
         for share in parallel.DataParallel(layers, torch.float32, False, parallel.Bucket).shares:
-            shard, size = share.shard, math.prod(share.shard.shape)
+            shard = share.shard
             if shard.name in shown:
-                row, held = shown.index(shard.name), shard.param.numel()
-                panel.barh(row, held / size, left=shard.start / size, color="#a9c8e8")
+                row = shown.index(shard.name)
+                size = math.prod(shard.shape)
+                panel.barh(
+                    row, shard.param.numel() / size, left=shard.start / size, color=_PALE_BLUE
+                )
                 panel.barh(row, len(share.weights) / size, left=share.start / size, color=_BLUE)
         where = f"pp {mesh.pp.rank}, dp {mesh.dp.rank}\ntp {mesh.tp.rank}, ep {mesh.ep.rank}"
         panel.set_title(f"rank {rank}\n{where}", size=9)
         panel.set(xticks=[], xlim=(0, 1), yticks=range(len(shown)), yticklabels=shown)
         panel.set(ylim=(len(shown) - 0.5, -0.5), frame_on=False)
         panel.tick_params(length=0, labelsize=9)
-    labels = {"#a9c8e8": "rows that it holds", _BLUE: "of those, what it updates and saves"}
+    labels = {_PALE_BLUE: "rows that it holds", _BLUE: "of those, what it updates and saves"}
     return _with_legend(figure, labels, "outside lower right")
 
 
 def _losses(scratch: Path, *launches: tuple[int, str]) -> np.ndarray:
     """One run, made by these launches in turn. All but the last stop at step 34."""
-    flags = "--steps 60 --warmup-steps 5 --n-layer 2 --n-embd 32 --seq-len 32 --n-expert 4 "
-    flags += "--global-batch-size 8 --dropout 0.1 --dtype float64 --device cpu --eval-tokens 32"
+    flags = (
+        "--steps 60 --warmup-steps 5 --n-layer 2 --n-embd 32 --seq-len 32 --n-expert 4 "
+        "--global-batch-size 8 --dropout 0.1 --dtype float64 --device cpu --eval-tokens 32"
+    )
     out = Path(tempfile.mkdtemp(dir=scratch))
     for number, (ranks, layout) in enumerate(launches, 1):
         stop = "" if number == len(launches) else "--stop-after 34"
-        bench.launch(ranks, [*f"train.py {flags} {layout} {stop}".split(), "--out-dir", out])
+        launch(ranks, [*f"train.py {flags} {layout} {stop}".split(), "--out-dir", str(out)])
     lines = (out / "metrics.jsonl").read_text().splitlines()
     return np.array([json.loads(line)["loss"] for line in lines])
 
 
-def _same_run() -> Any:
+def _same_run() -> Figure:
     runs = {
         "dp 2": [(2, "")],
         "tp 2 x pp 2, zero-bubble": [(4, "--tp 2 --pp 2 --schedule zero-bubble")],
@@ -100,7 +116,8 @@ def _same_run() -> Any:
             losses = _losses(Path(folder), *launches)
             style = {"c": (_BLUE, _GREEN, _PURPLE, _ORANGE)[number], "marker": "os^D"[number]}
             left.plot(steps, losses, ls="", ms=4, markevery=(number, 4), label=label, **style)
-            right.semilogy(steps, np.abs(losses / alone - 1).clip(1e-17), ls="", ms=3, **style)
+            difference = np.abs(losses / alone - 1).clip(1e-17)  # which the axis calls 0
+            right.semilogy(steps, difference, ls="", ms=3, **style)
     right.axhline(1e-9, c=_GREY, ls="--")
     right.text(1, 1.6e-9, "what the tests allow", c=_GREY)
     left.set(xlabel="step", title="Loss (float64, with experts and dropout)")
@@ -110,7 +127,7 @@ def _same_run() -> Any:
     return figure
 
 
-def _race(results: Path) -> Any:
+def _race(results: Path) -> Figure:
     figure, panel = plt.subplots(figsize=(8, 3.6), layout="constrained")
     contenders = json.loads(results.read_text())["loss"].items()
     for (who, runs), colour in zip(contenders, (_ORANGE, _BLUE), strict=False):

@@ -1,4 +1,4 @@
-"""The GPUs that the planner knows. Their TFLOP/s are in support/logs.py, which logs the MFU.
+"""The GPUs that the planner knows. Their TFLOP/s are in support/speed.py, for the MFU.
 
 The figures are NVIDIA's, as others quote its data sheets: glennklockwood.com/garden/processors for
 the A100, the H100, the H200 and the B200, verda.com/blog/gb300-nvl72-architecture for the GB200,

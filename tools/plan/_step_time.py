@@ -28,20 +28,25 @@ def idle_share(cfg: Config, world: int) -> float:
     """Of the schedule, if all stages take equally long."""
     if cfg.pp == 1:
         return 0.0
-    n_micro, virtual = cfg.micro_batches(world), cfg.virtual_stages
-    ticks = parallel.timeline(parallel.make_schedule(cfg.schedule, cfg.pp, n_micro, virtual))
-    return 1 - sum(map(len, ticks.values())) / (cfg.pp * max(t.stop for t in ticks.values()))
+    n_micro = cfg.micro_batches(world)
+    schedule = parallel.make_schedule(cfg.schedule, cfg.pp, n_micro, cfg.virtual_stages)
+    ticks = parallel.timeline(schedule).values()
+    end = max(when.stop for when in ticks)
+    return 1 - sum(map(len, ticks)) / (cfg.pp * end)
 
 
 def floor(cfg: Config, world: int, loads: list[Load], idle: float) -> tuple[float, float]:
     """The seconds of a step, and to break ties the busiest rank's on its links, hidden or not."""
     # ZeRO-1 talks only during the first forward pass and the last backward pass.
-    quiet, busy, bounds = 0 if cfg.shard_weights else 1 - 1 / cfg.micro_batches(world), [], []
+    quiet_share = 0 if cfg.shard_weights else 1 - 1 / cfg.micro_batches(world)
+    all_busy = 0.0
+    bounds = []  # the step is no shorter than any of these
     for computing, talking in loads:
-        busy.append(computing + sum(talking[axis] for axis in talking if axis not in _OVERLAPPED))
-        bounds += [busy[-1], busy[-1] * quiet + talking.get("dp", 0), talking.get("pp", 0)]
-    least = max(*bounds, sum(busy) / len(busy) / (1 - idle))
-    return round(least, 9), max(sum(load.talking.values()) for load in loads)
+        busy = computing + sum(talking[axis] for axis in talking if axis not in _OVERLAPPED)
+        bounds += [busy, busy * quiet_share + talking.get("dp", 0), talking.get("pp", 0)]
+        all_busy += busy
+    bounds.append(all_busy / len(loads) / (1 - idle))
+    return round(max(bounds), 9), max(sum(load.talking.values()) for load in loads)
 
 
 def seconds_to_send(gpu: Gpu, near: float, far: float, ring_ranks_here: int = 1) -> float:
@@ -52,11 +57,13 @@ def seconds_to_send(gpu: Gpu, near: float, far: float, ring_ranks_here: int = 1)
 
 def counted_load(cfg: Config, gpu: Gpu, rank: Rank) -> Load:
     talking: dict[str, float] = defaultdict(float)
-    for (axis, kind, sizes), times in rank.calls.items():
-        here = [size for peer, size in sizes if peer // gpu.linked == rank.rank // gpu.linked]
-        total = sum(size for _, size in sizes)
-        if kind in ("send", "all_to_all") or len(here) == len(sizes):
-            talking[axis] += times * seconds_to_send(gpu, sum(here), total - sum(here))
+    node = rank.rank // gpu.linked
+    for call, times in rank.calls.items():
+        near = [size for peer, size in call.sent if peer // gpu.linked == node]
+        is_ring = call.kind not in ("send", "all_to_all")
+        if is_ring and len(near) < len(call.sent):
+            seconds = seconds_to_send(gpu, call.bytes, call.bytes, ring_ranks_here=len(near) + 1)
         else:
-            talking[axis] += times * seconds_to_send(gpu, total, total, len(here) + 1)
+            seconds = seconds_to_send(gpu, sum(near), call.bytes - sum(near))
+        talking[call.axis] += times * seconds
     return Load(rank.flops / peak_flops(cfg, gpu), dict(talking))

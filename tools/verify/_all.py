@@ -4,8 +4,8 @@ import dataclasses
 import importlib
 import os
 import shlex
+import textwrap
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -17,11 +17,12 @@ from support.flags import parse_flags
 from support.rules import fill_in, problems
 from support.settings import resolve
 from tools._common import cli, launcher
+from tools._common.trainers import Settings
+from tools.verify._comparison import Comparison
 
 _COMMAND = "python -m tools.verify --ranks"
-_Flags = dict[str, Any]
-_EXPERTS: _Flags = {"n_expert": 4, "moe_every": 2}  # for a model that may have them, and has none
-_LAYOUTS: list[tuple[int, _Flags]] = [  # dp, and the flags
+_EXPERTS: Settings = {"n_expert": 4, "moe_every": 2}  # for a model that may have them but has none
+_LAYOUTS: list[tuple[int, Settings]] = [  # dp, and the flags
     (1, {}),
     (1, _EXPERTS | {"tp": 2, "cp": 2, "dropout": 0.1}),
     (4, _EXPERTS | {"ep": 2, "etp": 2, "optimizer_instances": 2}),
@@ -33,33 +34,56 @@ _LAYOUTS: list[tuple[int, _Flags]] = [  # dp, and the flags
 ]
 
 
-def _fit(cfg: Config, dp: int, wanted: _Flags) -> tuple[int, _Flags, list[str]]:
-    """The ranks, the flags that this model can take, and those that it cannot. Where an axis does
-    not divide it by 2, as with 9 heads, 3 is tried."""
+_Compare = Callable[[list[str]], Comparison]
 
-    def ranks(flags: _Flags) -> int:
-        return dp * flags.get("tp", 1) * flags.get("cp", 1) * flags.get("pp", 1)
 
-    flags: _Flags = {}
+def _ranks(dp: int, flags: Settings) -> int:
+    return dp * flags.get("tp", 1) * flags.get("cp", 1) * flags.get("pp", 1)
+
+
+def _fit(cfg: Config, dp: int, wanted: Settings) -> Settings:
+    """Those of the wanted flags that this model can take. Where --tp 2 does not divide it, as with
+    9 heads, 3 is tried."""
+    flags: Settings = {}
     for name, value in wanted.items():
-        for size in [2, 3] if name == "tp" else [value]:
-            trial: _Flags = flags | {name: size}
-            if not any(problems(fill_in(dataclasses.replace(cfg, **trial)), ranks(trial))):
+        choices = [value, 3] if name == "tp" else [value]
+        for choice in choices:
+            trial: Settings = flags | {name: choice}
+            filled_in = fill_in(dataclasses.replace(cfg, **trial))
+            if not any(problems(filled_in, _ranks(dp, trial))):
                 flags = trial
                 break
-    return ranks(flags), flags, [dashed(name) for name in wanted if name not in flags]
+    return flags
 
 
-def _run(compare: Callable, argv: list[str], world: int) -> str | None:
-    """The layout's failure, if any. Of a traceback, that is its last line."""
-    timeout = parse_flags(argv).get("timeout", Config.timeout)
+def _failure(compare: _Compare, argv: list[str], world: int, timeout: float) -> str:
+    """Empty if the layout passes. Of a traceback, it is the last line."""
     try:
         return launcher.run(lambda: compare(argv).failure, world, timeout)
     except RunError as error:
         return str(error).splitlines()[-1]
 
 
-def verify_all(argv: list[str], compare: Callable) -> None:
+def _passes(compare: _Compare, argv: list[str], cfg: Config, dp: int, wanted: Settings) -> bool:
+    """Run one layout, and print how it went."""
+    flags = _fit(cfg, dp, wanted)
+    world = _ranks(dp, flags)
+    words = cli.as_flags(flags)
+    failure = _failure(compare, argv + words, world, cfg.timeout)
+
+    verdict = "FAILED" if failure else "ok"
+    ranks = "1 rank " if world == 1 else f"{world} ranks"
+    report = f"{verdict:7} {ranks}  {' '.join(words) or '(only a resume)'}"
+    if left_out := [dashed(name) for name in wanted if name not in flags]:
+        report += f"  (this model cannot take {' or '.join(left_out)})"
+    if failure:
+        details = f"{failure}\nrepeat: {_COMMAND} {world} {shlex.join(argv + words)}"
+        report += "\n" + textwrap.indent(details, 8 * " ")
+    print(report, flush=True)
+    return not failure
+
+
+def verify_all(argv: list[str], compare: _Compare) -> None:
     if "WORLD_SIZE" in os.environ:
         raise UsageError("--all starts its own ranks: run `python -m tools.verify --all`")
     given = parse_flags(argv)
@@ -69,26 +93,22 @@ def verify_all(argv: list[str], compare: Callable) -> None:
     torch.set_num_threads(1)  # a process that has started threads, or CUDA, cannot be forked
     if optimizers.TORCH_OPTIMIZER:  # or each rank would spend seconds on this import
         importlib.import_module("torch._dynamo")
-    cfg: Config = resolve(given | {"device": "cpu"}, 1).cfg
-    open_sizes: Any = {"virtual_stages": None, "micro_batch_size": given.get("micro_batch_size")}
-    cfg = dataclasses.replace(cfg, **open_sizes)
+    cfg = resolve(given | {"device": "cpu"}, 1).cfg
+    left_open: Settings = {
+        "virtual_stages": None,
+        "micro_batch_size": given.get("micro_batch_size"),
+    }
+    cfg = dataclasses.replace(cfg, **left_open)
     keeps_shape = "n_expert" in given or cfg.init_from or cfg.branch_from
 
     failed = 0
     for dp, wanted in _LAYOUTS:
-        wanted = {n: v for n, v in wanted.items() if not (keeps_shape and n in _EXPERTS)}
-        world, flags, left_out = _fit(cfg, dp, wanted)
-        words = cli.as_flags(flags)
-        failure = _run(compare, [*argv, *words], world)
-        line = f"{'FAILED' if failure else 'ok':7} {world} rank{'s' if world > 1 else ' '}  "
-        line += " ".join(words) or "(only a resume)"
-        line += f"  (this model cannot take {' or '.join(left_out)})" if left_out else ""
-        if failure:
+        if keeps_shape:
+            wanted = {name: value for name, value in wanted.items() if name not in _EXPERTS}
+        if not _passes(compare, argv, cfg, dp, wanted):
             failed += 1
-            line += "".join(f"\n        {part}" for part in failure.splitlines())
-            line += f"\n        repeat: {_COMMAND} {world} {shlex.join([*argv, *words])}"
-        print(line, flush=True)
-    for name in set(parallel.SCHEDULES) - {flags.get("schedule", "1f1b") for _, flags in _LAYOUTS}:
+    covered = {flags.get("schedule", "1f1b") for _, flags in _LAYOUTS}
+    for name in set(parallel.SCHEDULES) - covered:  # those that an edit has added
         print(f"not run {_COMMAND} 2 --pp 2 --schedule {name}")
     if failed:
         raise RunError(f"{failed} of {len(_LAYOUTS)} layouts failed: repeat the first for details")

@@ -1,10 +1,11 @@
 """Take a real step, and copy all that can be compared afterwards."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator
+import dataclasses
+import enum
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,117 +20,146 @@ from tools._common import trainers
 Piece = tuple[str, int, Tensor]  # a name, the start in the flattened whole, and the values
 
 
+class Kind(enum.Enum):
+    """Of a tensor. In a message, the value stands before the tensor's name."""
+
+    GRADS = "the gradient of"  # between their sum and their clipping; in backward order
+    WEIGHTS = "the updated"
+    BUFFERS = "the buffer"
+    OPTIMIZER = "the optimizer's"
+
+
 class Step(NamedTuple):
     """On one rank."""
 
-    metrics: dict[str, Any]
-    grads: list[Piece]  # between their sum and their clipping; in backward order
-    weights: list[Piece]
-    buffers: list[Piece]
-    optimizer: list[Piece]
+    metrics: dict[str, float]
+    tensors: dict[Kind, list[Piece]]
 
 
 def new_trainer(plan: Plan, mesh: parallel.Mesh, saved: Path | None = None) -> train.Trainer:
     """One that resumes what has been `saved`, or else starts as the flags say."""
-    most = (plan.cfg.global_batch_size + 1) * plan.cfg.seq_len  # a last batch with padding
-    plan.cfg.eval_tokens = min(plan.cfg.eval_tokens or most, most)
-    trainer = train.Trainer(*plan, mesh) if saved else trainers.new_trainer(plan, mesh)
-    if saved and (newest := checkpoint.Checkpointer(saved, trainer.ranks).find()):
+    cfg = plan.cfg
+    most = (cfg.global_batch_size + 1) * cfg.seq_len  # so an evaluation's last batch has padding
+    plan = plan._replace(
+        cfg=dataclasses.replace(cfg, eval_tokens=min(cfg.eval_tokens or most, most))
+    )
+    if not saved:
+        return trainers.new_trainer(plan, mesh)
+    trainer = train.Trainer(*plan, mesh)
+    if newest := checkpoint.Checkpointer(saved, trainer.ranks).find():
         trainer.resume(*newest)
     return trainer
 
 
-def _copies(pieces: Iterator[Piece]) -> list[Piece]:
+def _copies(pieces: Iterable[Piece]) -> list[Piece]:
     return [(name, start, x.to("cpu", copy=True)) for name, start, x in pieces if len(x)]
 
 
-def _weights(bucket: parallel.Bucket) -> list[Piece]:
+def _weights(trainer: train.Trainer) -> Iterator[Piece]:
     """All that the next step would compute with, where that is exact; else this rank's shares."""
-    if bucket.zero3 or bucket.weights.dtype != bucket.my_weights.dtype:
-        return [(share.shard.name, share.start, share.weights) for share in bucket.shares]
-    bucket.start_gather()
-    bucket.wait()
-    whole = bucket.views(bucket.weights)
-    return [(shard.name, shard.start, values.flatten()) for shard, values in whole.items()]
+    for bucket in trainer.data_parallel.buckets:
+        if bucket.zero3 or bucket.weights.dtype != bucket.my_weights.dtype:
+            for share in bucket.shares:
+                yield share.shard.name, share.start, share.weights
+        else:
+            bucket.start_gather()
+            bucket.wait()
+            for shard, values in bucket.views(bucket.weights).items():
+                yield shard.name, shard.start, values.flatten()
 
 
-def take_step(trainer: train.Trainer, evaluate: bool) -> Step:
-    grads, order = list[Piece](), dict[str, None]()
+def _optimizer_state(trainer: train.Trainer) -> Iterator[Piece]:
+    for share in trainer.optimizer.shares:
+        for box in trainer.optimizer.boxes(share, once=False):
+            yield box.name, box.start, box.data
 
-    def note(param: Any) -> None:  # a tied table's gradient is complete when it comes again
-        order[param.shard.name] = order.pop(param.shard.name, None)
 
-    trained = [x.shard for x in trainer.data_parallel.shares if type(x.shard.param) is Parameter]
+@contextlib.contextmanager
+def _copying_grads(trainer: train.Trainer) -> Iterator[list[Piece]]:
+    """Around a step. Afterwards the list has its gradients."""
+    shares = trainer.data_parallel.shares
+    grads: list[Piece] = []
+    arrivals: list[str] = []  # a name for each gradient that autograd delivers
+
+    def note(param: Tensor) -> None:
+        arrivals.append(vars(param)["shard"].name)
 
     @contextlib.contextmanager
-    def observe(what: Any, _: object) -> Iterator[None]:
+    def observe(what: object, _: object) -> Iterator[None]:
         if what == "update":
-            shares = trainer.data_parallel.shares
             grads.extend(_copies((share.shard.name, share.start, share.grad) for share in shares))
         yield
 
     trainer.pipeline.observers.append(observe)
     with contextlib.ExitStack() as hooks:
-        for shard in (shard for shard in trained if shard.param.requires_grad):
-            hooks.enter_context(shard.param.register_post_accumulate_grad_hook(note))
-        metrics = trainer.step()
+        for share in shares:
+            param = share.shard.param
+            if type(param) is Parameter and param.requires_grad:
+                hooks.enter_context(param.register_post_accumulate_grad_hook(note))
+        yield grads
     trainer.pipeline.observers.remove(observe)
-    places = {name: place for place, name in enumerate(order)}
-    grads.sort(key=lambda piece: places.get(piece[0], len(places)))
-    for name, loss in ((evaluate and trainer.evaluate()) or {}).items():
-        metrics[f"val_loss/{name}".removesuffix("/")] = loss
-    boxes = [box for box in trainer.boxes() if not box.name.startswith(("model.", "buffer."))]
-    return Step(
-        metrics,
-        grads,
-        _copies(piece for bucket in trainer.data_parallel.buckets for piece in _weights(bucket)),
-        _copies((name, 0, x.view(-1)) for name, x in trainer.model.saved_buffers().items()),
-        _copies((box.name, box.start, box.data) for box in boxes),
-    )
+    # A gradient is complete at its last arrival, which for a tied table is the embedding's.
+    last_arrival = {name: place for place, name in enumerate(arrivals)}
+    grads.sort(key=lambda piece: last_arrival.get(piece[0], len(arrivals)))
 
 
-def joined(ranks: list[Step]) -> Step | None:
-    """The ranks' pieces, put together, if we were given any."""
+def take_step(trainer: train.Trainer, evaluate: bool) -> Step:
+    with _copying_grads(trainer) as grads:
+        metrics = trainer.step()
+    if evaluate:
+        losses = trainer.evaluate() or {}
+        for source, loss in losses.items():
+            metrics[f"val_loss/{source}" if source else "val_loss"] = loss
+    buffers = trainer.model.saved_buffers()
+    tensors = {
+        Kind.GRADS: grads,
+        Kind.WEIGHTS: _copies(_weights(trainer)),
+        Kind.BUFFERS: _copies((name, 0, x.view(-1)) for name, x in buffers.items()),
+        Kind.OPTIMIZER: _copies(_optimizer_state(trainer)),
+    }
+    return Step(metrics, tensors)
 
-    def wholes(pieces: list[Piece]) -> list[Piece]:
-        found: dict[str, Tensor] = {}
+
+def joined(ranks: list[Step]) -> Step:
+    """The ranks' pieces, put together."""
+    tensors = {}
+    for kind in Kind:
+        pieces = [piece for rank in ranks for piece in rank.tensors[kind]]
+        wholes: dict[str, Tensor] = {}
         for name, start, values in sorted(pieces, key=lambda piece: piece[1]):
-            whole = found.get(name, values[:0])
-            found[name] = torch.cat([whole, values[len(whole) - start :]])  # they may overlap
-        return [(name, 0, whole) for name, whole in found.items()]
-
-    kinds = zip(*(rank[1:] for rank in ranks), strict=True)
-    tensors = [wholes([*itertools.chain(*kind)]) for kind in kinds]
-    return Step(ranks[0].metrics, *tensors) if ranks else None
+            whole = wholes.get(name, values[:0])
+            wholes[name] = torch.cat([whole, values[len(whole) - start :]])  # they may overlap
+        tensors[kind] = [(name, 0, whole) for name, whole in wholes.items()]
+    return Step(ranks[0].metrics, tensors)
 
 
-def _attributes(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """A value, or what is in it if it is a list, a tuple or a dict, each with a name."""
-    if not isinstance(value, dict | list | tuple):
-        yield name, value
-    elif depth:
-        for number, item in enumerate(value.items() if isinstance(value, dict) else value):
-            key, item = item if isinstance(value, dict) else (number, item)
+def _numbers_in(name: str, value: object, depth: int = 3) -> Iterator[tuple[str, Tensor]]:
+    """The numbers and the tensors but parameters in a value, each with a name. It may be a list, a
+    tuple, a dict or a torch.optim optimizer, and they may nest."""
+    if isinstance(value, torch.optim.Optimizer):
+        value = value.state
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, int | float):
+        yield name, torch.tensor([value], dtype=torch.float64)
+    elif isinstance(value, Tensor) and not isinstance(value, Parameter):
+        yield name, value.detach().flatten().to("cpu", copy=True)
+    elif isinstance(value, dict) and depth > 0:
+        for number, (key, item) in enumerate(value.items()):
             label = repr(key) if isinstance(key, str | int) else f"entry {number}"
-            yield from _attributes(f"{name}[{label}]", item, depth - 1)
+            yield from _numbers_in(f"{name}[{label}]", item, depth - 1)
 
 
 def loose_state(trainer: train.Trainer) -> dict[str, Tensor]:
-    """The numbers and tensors in the attributes of the trainer, its optimizer and its modules, and
-    in any torch.optim optimizer among those. Some, such as an average of the weights, never show
-    in a step, and would be lost in silence if no checkpoint had them."""
-    owners: list[tuple[str, Any]] = [("trainer", trainer), ("optimizer", trainer.optimizer)]
+    """The numbers and tensors in the attributes of the trainer, its optimizer and its modules.
+    Some, such as an average of the weights, never show in a step, and would be lost in silence if
+    no checkpoint had them."""
+    owners = {"trainer": trainer, "optimizer": trainer.optimizer, "model": trainer.model}
     for name, layer in trainer.model.named_layers.items():
-        owners += layer.named_modules(prefix=name)
-    found = {}
-    for name, owner in [*owners, ("model", trainer.model)]:
-        held = vars(owner) | vars(owner).get("_buffers", {})
-        for key in held.keys() - {"_parameters", "_buffers", "state", "shares"}:
-            is_optimizer = isinstance(held[key], torch.optim.Optimizer)
-            inside = held[key].state if is_optimizer else held[key]
-            for path, value in _attributes(f"{name}.{key}", inside):
-                if isinstance(value, int | float):
-                    value = torch.tensor(value, dtype=torch.float64)
-                if isinstance(value, Tensor) and not isinstance(value, torch.nn.Parameter):
-                    found[path] = value.detach().flatten().to("cpu", copy=True)
+        owners.update(layer.named_modules(prefix=name))
+    found: dict[str, Tensor] = {}
+    for name, owner in owners.items():
+        attributes = vars(owner) | vars(owner).get("_buffers", {})
+        for key in attributes.keys() - {"_parameters", "_buffers", "state", "shares"}:
+            found.update(_numbers_in(f"{name}.{key}", attributes[key]))
     return found
