@@ -1,7 +1,9 @@
 """tools.verify passes what is right, and names what is wrong."""
 
 import json
+import os
 import re
+import threading
 import time
 
 import pytest
@@ -264,6 +266,7 @@ def test_with_ranks_a_crash_is_one_traceback_and_a_hang_says_who_waits():
     hang = """
         from tools._common import launcher
         launcher.run.__defaults__ = 600, 1
+        launcher.PATIENCE_ELSEWHERE = 1
         before(train.Trainer, "step", lambda *_: dist.get_rank() and threading.Event().wait())
     """
     (line,) = verify(0, "--ranks 2", patch=hang).fails().output.splitlines()
@@ -280,3 +283,46 @@ def test_a_rank_that_waits_long_for_a_busy_one_is_no_hang():
         return "ended"
 
     assert launcher.run(task, 2, patience=0.5) == "ended"
+
+
+def test_a_slow_disk_is_no_hang_even_while_the_same_rank_waits_for_its_peer():
+    def task():
+        savers = dist.new_group()
+
+        def save():
+            time.sleep(2.5 if dist.get_rank() == 0 else 0)
+            dist.barrier(savers)
+
+        writer = threading.Thread(target=save)
+        writer.start()
+        if dist.get_rank() == 1:
+            writer.join()
+        dist.barrier()
+        return "saved"
+
+    assert launcher.run(task, 2, patience=0.1) == "saved"
+
+
+def test_ranks_in_different_collectives_are_a_hang_and_a_dead_rank_is_a_crash(monkeypatch):
+    def crossed():
+        groups = [dist.new_group(), dist.new_group()]
+        dist.barrier(groups[dist.get_rank()])
+
+    def dying():
+        if dist.get_rank() == 1:
+            os._exit(1)
+        dist.barrier()
+
+    monkeypatch.setattr(launcher, "PATIENCE_ELSEWHERE", 10**6)
+    with pytest.raises(launcher.Stuck):
+        launcher.run(crossed, 2, timeout=60, patience=0.1)
+    with pytest.raises(launcher.Crashed) as crash:
+        launcher.run(dying, 2)
+    assert crash.value.rank == 1
+
+
+@quick
+def test_records_that_a_crash_cut_short_show_a_mismatch_but_no_deadlock():
+    send = [[op("send", [1])]]
+    assert collectives.replay([send, []], complete=False) is None
+    assert collectives.replay([send, [[op("recv", [0], size=16)]]], complete=False)

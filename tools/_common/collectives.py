@@ -31,6 +31,7 @@ KINDS = {  # by the function of torch.distributed. No version of torch has all o
     "all_gather": "all_gather",
     "all_gather_single": "all_gather",
     "all_gather_into_tensor": "all_gather",
+    "reduce_scatter": "reduce_scatter",
     "reduce_scatter_single": "reduce_scatter",
     "reduce_scatter_tensor": "reduce_scatter",
     "all_to_all_single": "all_to_all",
@@ -263,8 +264,9 @@ _Queue = deque[list[Op]]  # the calls that a rank has still to get through. It s
 _Party = dict[int, Op]  # each rank's part in one collective, or in a send and its receive
 
 
-def replay(records: Sequence[Record]) -> str | None:
-    """What NCCL would refuse or hang on, or None."""
+def replay(records: Sequence[Record], complete: bool = True) -> str | None:
+    """What NCCL would refuse or hang on, or None. Records that a crash has cut short are not
+    `complete`, and can show no deadlock."""
     for rank, record in enumerate(records):
         for op in chain(*record):
             if op.flaw:
@@ -280,7 +282,7 @@ def replay(records: Sequence[Record]) -> str | None:
                 queues[rank].popleft()
 
     stuck = [f"rank {rank} waits in {queue[0][0]}" for rank, queue in enumerate(queues) if queue]
-    return "deadlock: " + "; ".join(stuck) if stuck else None
+    return "deadlock: " + "; ".join(stuck) if stuck and complete else None
 
 
 def _complete_party(queues: list[_Queue]) -> _Party | None:

@@ -1,5 +1,6 @@
 """Start ranks on this machine without torchrun. They are forks, so torch is imported only once."""
 
+import concurrent.futures
 import contextlib
 import math
 import multiprocessing
@@ -18,17 +19,24 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from support.errors import RunError, UsageError, one_line_errors
-from tools._common import call_sites
+from tools._common import call_sites, collectives
 
+PATIENCE_ELSEWHERE = 60  # seconds, for a rank that is idle outside a collective, as on a slow disk
+_WAITS_FOR_PEERS = dist.__path__[0], collectives.__file__
+_WAITS_FOR_THREADS = threading.__file__, concurrent.futures.__path__[0]
 _Result = TypeVar("_Result")
 
 
 class Stuck(RunError):
-    """The ranks wait for each other, or one has crashed."""
+    """The ranks wait for each other."""
 
 
-class Crashed(Stuck):
+class Crashed(RunError):
     """A rank's process has died without an exception, as by a segmentation fault."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"rank {rank} crashed")
+        self.rank = rank
 
 
 class _Job(NamedTuple):
@@ -50,8 +58,17 @@ class _Ended(NamedTuple):
 # --- In a rank -----------------------------------------------------------------------------------
 
 
+def _waits_for_peers() -> bool:
+    """Whether one of the other threads stands in a collective, and none does anything else."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    files = [frame.f_code.co_filename for frame in frames.values()]
+    files = [file for file in files if not file.startswith(_WAITS_FOR_THREADS)]
+    return bool(files) and all(file.startswith(_WAITS_FOR_PEERS) for file in files)
+
+
 def _watch(job: _Job, tell: Callable[[str | None], None]) -> None:
-    """Tell the parent where this rank stands once it has used no CPU for `patience` seconds."""
+    """Tell the parent where this rank stands once it has used no CPU for too long."""
     main_thread = threading.main_thread().ident or 0
     last_busy = time.monotonic()
     while os.getppid() == job.parent:
@@ -59,7 +76,8 @@ def _watch(job: _Job, tell: Callable[[str | None], None]) -> None:
         time.sleep(0.5)
         if time.process_time() > used + 0.01:
             last_busy = time.monotonic()
-        is_idle = time.monotonic() > last_busy + job.patience
+        patience = job.patience if _waits_for_peers() else PATIENCE_ELSEWHERE
+        is_idle = time.monotonic() > last_busy + patience
         tell(call_sites.line_of(sys._current_frames()[main_thread]) if is_idle else None)
     os._exit(1)
 
@@ -128,7 +146,7 @@ def _listen(pipes: list[Connection]) -> tuple[dict[int, _Ended], dict[int, str |
             try:
                 message = pipes[rank].recv()
             except EOFError:
-                message = _Ended(error=Crashed(f"rank {rank} crashed"))
+                message = _Ended(error=Crashed(rank))
             if not isinstance(message, _Ended):
                 idle_at[rank] = message
                 continue
@@ -162,7 +180,8 @@ def run(
     task: Callable[[], _Result], world: int, timeout: float = 600, patience: float = 30
 ) -> _Result:
     """Run the task on so many ranks of a gloo group, and return rank 0's result. If any fails, the
-    lowest one's error is raised. The caller must not have started CUDA, or torch's threads."""
+    lowest one's error is raised. It is a hang when all have waited for peers for `patience`
+    seconds. The caller must not have started CUDA, or torch's threads."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         ended, idle_at = _run_ranks(_Job(task, world, folder, os.getpid(), timeout, patience))
     errors = [ending.error for _, ending in sorted(ended.items()) if ending.error]
