@@ -1,44 +1,15 @@
-"""From a sample's number to its tokens: the splits, their order, and reading ahead."""
+"""All the data of a run: its corpora, their tokenizer, and what a manifest says of them."""
 
-import contextlib
-import dataclasses
-import functools
-import itertools
-import os
-import re
-import sysconfig
-from collections.abc import Sequence
-from fractions import Fraction
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from checkpoint import Manifest
-from support import token_files
-from support.config import Config, mix_entries
+from support.config import Config
+from support.corpus import Corpus, Folder, named_paths, recorded_corpora
 from support.errors import UsageError
-from support.splits import find_splits
-from support.text_files import open_text
-from support.token_files import Source, open_tokens
-from support.tokenizer import GPT2, UNKNOWN, Tokenizer
-from support.windows import Tokens
-
-
-class Corpus(NamedTuple):
-    """One source of data."""
-
-    name: str  # empty without --mix
-    share: Fraction  # of the sequences
-    train: Tokens
-    val: Tokens
-    notes: Sequence[str] = ()  # for the opening lines: which files went where
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        """All that a resume must find unchanged."""
-        own = {"train": self.train.fingerprint}
-        own["val"] = self.val.fingerprint + ", spread" * self.val.is_spread
-        own |= {"share": str(self.share)} if self.name else {}
-        return {f"{self.name}/{key}".removeprefix("/"): value for key, value in own.items()}
+from support.history import History, history_of
+from support.text_files import refuse_other_formats
+from support.token_files import Source, read_prepared
+from support.tokenizer import BYTES, GPT2, UNKNOWN, Tokenizer
 
 
 class Data(NamedTuple):
@@ -46,121 +17,178 @@ class Data(NamedTuple):
     tokenizer: Tokenizer
     packed: bool  # whether a window has documents that are kept apart, as conversations are
     vocab_size: int  # --vocab-size, or else the tokenizer's
-
-    def record(self, parent: Manifest) -> Manifest:
-        """What a manifest says of the data. `parent` is that of the checkpoint which this launch
-        starts from, by a resume, --branch-from or --init-from. It is empty in a new run."""
-        return {"data": {key: x for each in self.corpora for key, x in each.fingerprints.items()}}
+    # For the manifest: "data" has the fingerprints, which a resume must find unchanged; "splits"
+    # has each corpus's `Split`; and "history" is the `History`, with this run's data in it.
+    record: Manifest = {}
 
 
-def parse_mix(text: str) -> dict[str, tuple[str | None, Fraction]]:
-    """Each source's path and share, by name."""
-    sources: dict[str, tuple[str | None, Fraction]] = {}
-    for entry in mix_entries(text):
-        path, _, weight = map(str.strip, entry.rpartition("="))
-        if not path or not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", weight):
-            raise UsageError(f"--mix has {entry}, with no weight: write it as prose=70,code=30")
-        if (name := os.path.basename(os.path.abspath(path))) in sources:
-            raise UsageError(f"--mix has two sources named {name}: rename one, or link to it")
-        sources[name] = os.path.expanduser(path), Fraction(weight)
-    if not (total := sum(weight for _, weight in sources.values())):
-        raise UsageError("--mix has no weight above 0: write it as prose=70,code=30")
-    return {name: (path, weight / total) for name, (path, weight) in sources.items()}
+def open_data(
+    cfg: Config,
+    models: Tokenizer | None,
+    old: Manifest | None = None,
+    base: Manifest | None = None,
+) -> Data:
+    """`models` is the tokenizer of a model that has been trained before. `old` is the manifest of
+    the checkpoint that the run goes on from, by a resume or a branch, and `base` is that of
+    --init-from. The order in which sources are given has no effect."""
+    old = old or {}
+    corpora, splits = _open_corpora(cfg, old)
+
+    # The first source gives the tokenizer: chat data if there is any, as it brings its template.
+    def precedence(corpus: Corpus) -> tuple[bool, bool]:
+        return not corpus.sources[0].marks, not _is_known(corpus.sources[0].tokenizer)
+
+    sources = [source for corpus in sorted(corpora, key=precedence) for source in corpus.sources]
+    tokenizer = choose_tokenizer(sources, models, cfg.vocab_size)
+    needed = tokenizer.about.get("size", 0)
+    if models and cfg.vocab_size:  # a given model may lack tokens that its data does not use
+        needed = 0
+    vocab_size = cfg.vocab_size or needed
+    if vocab_size < max(1, needed):
+        raise UsageError(f"for the tokens of {sources[0].path}, give --vocab-size {needed or 'N'}")
+
+    earlier = history_of(old or base or {}, [path for path, _ in named_paths(cfg).values()])
+    is_guessed = not models and sources[0].tokenizer is GPT2  # then no file can contradict it
+    check_new_files(sources, UNKNOWN if is_guessed else tokenizer, earlier)
+    fingerprints: dict[str, str] = {}
+    for corpus in corpora:
+        corpus.train.vocab_size = corpus.val.vocab_size = vocab_size
+        if not corpus.train.windows or not corpus.val.windows:
+            raise UsageError(
+                f"a split of {corpus.sources[0].path} has "
+                f"{min(corpus.train.length, corpus.val.length)} tokens: "
+                "use more data, or a --seq-len below that"
+            )
+        if cfg.mask_documents:
+            token = _end_of_text(corpus.sources[0], tokenizer)
+            corpus.train.end_of_text = corpus.val.end_of_text = token
+        fingerprints |= corpus.fingerprints
+
+    history = earlier.after(corpora)
+    if fingerprints != old.get("data"):  # or the run goes on as it began
+        _check_validation(corpora, earlier, history, bool(cfg.val_data))
+    splits = old.get("splits", {}) | {
+        corpus.train.fingerprint: {"length": corpus.train.length, "split": splits[corpus.name]}
+        for corpus in corpora
+    }
+    record = {"data": fingerprints, "splits": splits, "history": history._asdict()}
+    packed = cfg.mask_documents or any(corpus.train.marks for corpus in corpora)
+    return Data(corpora, tokenizer, packed, vocab_size, record)
 
 
-def open_files(cfg: Config, files: list[Path]) -> list[Source]:
-    texts = {file for file in files if not token_files.is_tokens(file)}
-    if sum(file.stat().st_size for file in texts) > 256 << 20:  # every rank holds all of it
-        raise UsageError(f"{files[0]}: the text is over 256 MiB, so {token_files.USE_PREPARE}")
-    if cfg.token_dtype and texts.issuperset(files):
-        raise UsageError(f"--token-dtype is not for {files[0]}: name it .bin if it holds tokens")
-    return [open_text(f) if f in texts else open_tokens(f, cfg.token_dtype) for f in files]
+def _open_corpora(cfg: Config, old: Manifest) -> tuple[list[Corpus], Manifest]:
+    """The corpora in order of name, and their splits by name. One that the run of `old` has read
+    keeps its split. In a mixture it also keeps its name, unless another has taken that."""
+    paths = named_paths(cfg)
+    old_fingerprints = {name: each[0] for name, each in recorded_corpora(old).items()}
+    corpora, splits = [], {}
+    for name, (path, share) in paths.items():
+        folder = Folder(cfg, path)
+        as_before = folder.open_as_before(old, name)
+        corpus, split = as_before or folder.open()
+        if as_before and name:
+            was = [x for x in old_fingerprints if old_fingerprints[x] == corpus.train.fingerprint]
+            free = [x for x in was if x and x not in paths and x not in splits]
+            if free and name not in was:
+                name = free[0]
+        corpora.append(corpus._replace(name=name, share=share))
+        splits[name] = split._asdict()
+    return sorted(corpora, key=lambda corpus: corpus.name), splits
 
 
-def choose_tokenizer(cfg: Config, sources: list[Source], models: Tokenizer | None) -> Tokenizer:
+def _check_validation(
+    corpora: list[Corpus], earlier: History, history: History, has_val_data: bool
+) -> None:
+    """Refuse validation tokens that an ancestor has trained on, or that this run would."""
+    for corpus in corpora:
+        own = {source.path.parent for source in corpus.train.sources}
+        for source in corpus.val.sources:
+            if earlier.untrained(source).length < source.length:
+                raise UsageError(
+                    f"the model has been trained on the validation tokens of {source.path}: "
+                    "name other tokens with --val-data, or in a validation file beside the data"
+                )
+            # tools.prepare has kept the records of its splits apart, even if some are alike.
+            folder = source.path.parent
+            is_prepared = not has_val_data and folder in own and read_prepared(folder)
+            if history.untrained(source).length < source.length and not is_prepared:
+                raise UsageError(
+                    f"{source.path} would be both trained on and validated on: validate on "
+                    "other data, or on none that you name, so that the last 10% are held out"
+                )
+
+
+# --- What a token is -----------------------------------------------------------------------------
+
+
+def _is_known(tokenizer: Tokenizer) -> bool:
+    return tokenizer.about["kind"] != "unknown"
+
+
+def choose_tokenizer(
+    sources: list[Source], models: Tokenizer | None, vocab_size: int | None
+) -> Tokenizer:
     """The files, and the model if it has been trained, must agree on what a token is."""
 
-    def claim(source: Source) -> Tokenizer:  # GPT-2's is only a guess, which flags overrule
-        overruled = source.bare if models else (cfg.vocab_size or 50257) < 50257
-        return UNKNOWN if source.tokenizer is GPT2 and overruled else source.tokenizer
+    def claim(source: Source) -> Tokenizer:
+        """GPT-2's tokenizer is only a convention, which a model or --vocab-size may overrule."""
+        if models:
+            is_overruled = source.is_headerless
+        else:
+            is_overruled = vocab_size is not None and vocab_size < GPT2.about["size"]
+        return UNKNOWN if source.tokenizer is GPT2 and is_overruled else source.tokenizer
 
-    named = [source for source in sources if claim(source).about["kind"] != "unknown"]
-    models = models if models and models.about["kind"] != "unknown" else None
+    named = [source for source in sources if _is_known(claim(source))]
+    known = models if models and _is_known(models) else None
     for source in named:
-        if source.tokenizer.conflicts_with(other := models or named[0].tokenizer):
-            problem = f"{source.path} has another tokenizer ({source.tokenizer}) than the run"
-            raise UsageError(f"{problem} ({other}): give that one to `python -m tools.prepare`")
-    own = Tokenizer.load(claim(sources[0]).about, sources[0].path.parent)
-    return models.taught_by(own, chat=bool(sources[0].dtype.names)) if models else own
+        other = known or named[0].tokenizer
+        if source.tokenizer.conflicts_with(other):
+            raise UsageError(
+                f"{source.path} has another tokenizer ({source.tokenizer}) than the run "
+                f"({other}): give that one to `python -m tools.prepare`"
+            )
+    first = sources[0]
+    own = Tokenizer.load(claim(first).about, first.path.parent)
+    return known.taught_by(own, chat=bool(first.marks)) if known else own
+
+
+def check_new_files(sources: list[Source], tokenizer: Tokenizer, history: History) -> None:
+    """Refuse a file that is not what it is taken for, unless the model has read it before."""
+    for source in sources:
+        if source.identity in history.trained:
+            continue
+        if source.tokenizer is BYTES:
+            refuse_other_formats(source)
+        elif _looks_foreign(source, tokenizer):
+            raise UsageError(
+                f"{source.path} names no tokenizer, and does not look like tokens of the run's "
+                f"({tokenizer}): put its meta.pkl beside it, or use the text that it was made from"
+            )
+
+
+def _looks_foreign(source: Source, tokenizer: Tokenizer) -> bool:
+    """A file that names no tokenizer is taken to have the run's, unless that is hardly possible.
+    The usual case is nanoGPT's file of characters, copied without its meta.pkl."""
+    is_only_a_convention = source.is_headerless and source.tokenizer is GPT2
+    if _is_known(source.tokenizer) and not is_only_a_convention:
+        return False
+    sample = source.tokens(0, 1 << 16)
+    match tokenizer.about["kind"]:
+        case "bytes":  # text has no NUL, and token 0 of an alphabet is the newline
+            return is_only_a_convention or 0 in sample
+        case "characters":
+            return is_only_a_convention
+        case "huggingface":  # no text keeps to the first hundredth of a vocabulary
+            return len(sample) > 1000 and 0 < sample.max() < tokenizer.about["size"] // 100
+    return False
 
 
 def _end_of_text(source: Source, tokenizer: Tokenizer) -> int | None:
-    """For --mask-documents. Chat data needs none."""
-    is_guess = source.bare and tokenizer.conflicts_with(source.tokenizer)
-    own = None if is_guess else source.tokenizer.end_of_text
-    if (token := tokenizer.end_of_text if own is None else own) is None and not source.dtype.names:
+    """For --mask-documents: the data's own token, or else the run's. Chat data needs none."""
+    token = source.tokenizer.end_of_text
+    is_overruled = source.is_headerless and tokenizer.conflicts_with(source.tokenizer)
+    if token is None or is_overruled:
+        token = tokenizer.end_of_text
+    if token is None and not source.marks:
         raise UsageError(f"--mask-documents needs end-of-text in {source.path}: see tools.prepare")
     return token
-
-
-def _open_corpus(cfg: Config, path: str | None, rules: str) -> tuple[Tokens, Tokens, list[str]]:
-    """Without validation files, each file gives its own last 10%. Release 1.0.0 took the last 10%
-    of all files together, and so does Python's source, which is one text."""
-    paths = [Path(path)] if path else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    val_path, rules = Path(cfg.val_data) if cfg.val_data else None, rules if path else "one text"
-    splits = find_splits(paths[:1], val_path, Path(cfg.out_dir), True, bool(rules))
-    files, notes = (splits[0], splits[2]) if path else (paths, [])
-    sources = open_files(cfg, files + splits[1])
-    train, val, window = sources[: len(files)], sources[len(files) :], sources[0].seq_len or 1
-    if not val:  # packed data is cut between two windows, which share a token
-        cuts, shared = [source.length * 9 // 10 // window * window for source in train], 0
-        if rules or len(train) == 1 or (train[0].dtype.names and window == 1):
-            *starts, total = itertools.accumulate([0, *(source.length for source in train)])
-            cuts, shared = [total * 9 // 10 // window * window - at for at in starts], window > 1
-        for number, (source, cut) in enumerate(zip(sources, cuts, strict=True)):
-            skip, stop = (min(max(0, at), source.length) for at in (cut, cut + shared))
-            train[number] = source._replace(length=stop)
-            val.append(source._replace(skip=skip, length=source.length - skip))
-    return Tokens(train, cfg, rules), Tokens(val, cfg, rules), notes
-
-
-def open_corpus(cfg: Config, name: str, path: Any, share: Fraction, old: Manifest) -> Corpus:
-    """A source that the run of the manifest `old` has read keeps its split and its name."""
-    opened = functools.cache(lambda rules: Corpus(name, share, *_open_corpus(cfg, path, rules)))
-    recorded = old.get("data", {})
-    names = {key.removesuffix("/train"): recorded[key] for key in recorded if "/train" in key}
-    known = {*recorded.values(), *old.get("stage", {}).get("read", [])}
-    for needed, rules in itertools.product((2, 1) if known else (), ("", "full", "brief")):
-        with contextlib.suppress(UsageError):
-            if known.issuperset([*opened(rules).fingerprints.values()][:needed]):
-                was = [x for x in names if names[x] == opened(rules).train.fingerprint]
-                free = [x for x in was if cfg.mix and x not in parse_mix(cfg.mix)]
-                return opened(rules)._replace(name=free[0] if free and name not in was else name)
-    return opened("")
-
-
-def open_data(cfg: Config, models: Tokenizer | None, old: Manifest | None = None) -> Data:
-    """The order in which sources are given has no effect."""
-    mix = parse_mix(cfg.mix) if cfg.mix else {"": (cfg.data, Fraction(1))}
-    corpora = sorted((open_corpus(cfg, x, *mix[x], old or {}) for x in mix), key=lambda x: x.name)
-
-    # The first source gives the tokenizer: chat data if there is any, as it brings its template.
-    lists = [corpus.train.sources + corpus.val.sources for corpus in corpora]
-    lists.sort(key=lambda s: (not s[0].dtype.names, s[0].tokenizer.about["kind"] == "unknown"))
-    tokenizer = choose_tokenizer(cfg, list(itertools.chain(*lists)), models)
-    # A model that is given may lack tokens that its data does not use.
-    needed = 0 if models and cfg.vocab_size else tokenizer.about.get("size", 0)
-    cfg = dataclasses.replace(cfg, vocab_size=cfg.vocab_size or needed)
-    for corpus in corpora:
-        corpus.train._cfg = corpus.val._cfg = cfg
-    if cfg.vocab_size < max(1, needed):
-        raise UsageError(f"for the tokens of {lists[0][0].path}, give --vocab-size {needed or 'N'}")
-
-    for _, _, train, val, _ in corpora:
-        if not (train.windows and val.windows):
-            problem = f"a split of {train.sources[0].path} has {min(train.length, val.length)}"
-            raise UsageError(f"{problem} tokens: use more data, or a --seq-len below that")
-        if cfg.mask_documents:
-            train.end_of_text = val.end_of_text = _end_of_text(train.sources[0], tokenizer)
-    packed = cfg.mask_documents or any(x.train.marks for x in corpora)
-    return Data(corpora, tokenizer, packed, cfg.vocab_size)

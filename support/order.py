@@ -1,18 +1,16 @@
-"""order."""
+"""Which window of which corpus a sample is, as a function of the sample's number."""
 
 import bisect
 import itertools
 import math
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from checkpoint import Manifest
 from model import hash32
-from support.data import Corpus
-
-# --- Which window of which source a sample is, as a function of its number -----------------------
+from support.corpus import Corpus, recorded_corpora
+from support.older_runs import length_in
 
 
 def shuffled(samples: np.ndarray, n_windows: int | np.ndarray, seed: int) -> np.ndarray:
@@ -22,12 +20,15 @@ def shuffled(samples: np.ndarray, n_windows: int | np.ndarray, seed: int) -> np.
     sizes = np.broadcast_to(n_windows, samples.shape)
     sides = np.array([math.isqrt(size - 1) + 1 for size in sizes.tolist()], np.int64)
     epochs, windows = np.divmod(samples, sizes)
-    keys, pending = hash32(seed, epochs, np.arange(4)[:, None]), np.arange(len(samples))
+    keys = hash32(seed, epochs, np.arange(4)[:, None])  # (rounds, samples)
+    pending = np.arange(len(samples))
     while len(pending):
-        row, column = np.divmod(windows[pending], sides[pending])
+        side = sides[pending]
+        row, column = np.divmod(windows[pending], side)
         for key in keys[:, pending]:  # each round can be undone, so no two numbers ever meet
-            row, column = column, (row + hash32(key ^ column)) % sides[pending]
-        windows[pending] = row * sides[pending] + column
+            mixed = (row + hash32(key ^ column)) % side
+            row, column = column, mixed
+        windows[pending] = row * side + column
         pending = pending[windows[pending] >= sizes[pending]]
     return windows
 
@@ -43,15 +44,26 @@ class Dealer:
 
     def deal(self, n: int, source: int | None = None) -> tuple[int, int]:
         """The source of sample n, or the one given, and how many samples before n went to it."""
-        edges, low, high = self._edges, 0, len(self._edges) - 1
+        edges = self._edges
+        low, high = 0, len(edges) - 1
         while high - low > 1:
-            start, total = edges[low], edges[high] - edges[low]
-            middle = bisect.bisect_left(edges, start + total // 2, low + 1, high - 1)
-            weight = 2 * (edges[middle] - start)
-            before, after = ((k * weight + total) // (2 * total or 1) for k in (n, n + 1))
-            is_first = after > before if source is None else source < middle
-            low, high, n = (low, middle, before) if is_first else (middle, high, n - before)
+            total = edges[high] - edges[low]
+            middle = bisect.bisect_left(edges, edges[low] + total // 2, low + 1, high - 1)
+            weight = edges[middle] - edges[low]
+            before = _rounded_share(n, weight, total)
+            if source is None:
+                is_in_first_half = _rounded_share(n + 1, weight, total) > before
+            else:
+                is_in_first_half = source < middle
+            if is_in_first_half:
+                high, n = middle, before
+            else:
+                low, n = middle, n - before
         return low, n
+
+
+def _rounded_share(n: int, weight: int, total: int) -> int:
+    return (2 * n * weight + total) // (2 * total or 1)
 
 
 class Order:
@@ -65,24 +77,10 @@ class Order:
     def __init__(self, corpora: list[Corpus], seq_len: int, manifest: Manifest | None) -> None:
         self._dealer = Dealer([corpus.share for corpus in corpora])
         self._sizes = np.array([len(corpus.train.windows) for corpus in corpora])
-        self.stage: dict[str, Any] = manifest.get("stage", {}) if manifest else {}
-        self._first, read = self.stage.get("first_sample", 0), dict(self.stage.get("read", {}))
-        new = [(corpus.train.fingerprint, corpus.share) for corpus in corpora]
-        if manifest:
-            data, old_len = manifest["data"], manifest["config"]["seq_len"]
-            prefixes = [key.removesuffix("train") for key in data if key.endswith("train")]
-            old = [(data[f"{p}train"], Fraction(data.get(f"{p}share", 1))) for p in prefixes]
-            if old_len != seq_len or old != new:
-                now = manifest["state"]["consumed_train_samples"]
-                dealer, earlier = Dealer([share for _, share in old]), read.copy()
-                for number, (name, _) in enumerate(old):
-                    count = earlier.get(name, [0])[0] + dealer.deal(now - self._first, number)[1]
-                    read[name] = [count, max(1, (int(name.split()[0]) - 1) // old_len)]
-                for name in read.keys() & dict(new):  # it keeps its number of epochs
-                    size = max(1, (int(name.split()[0]) - 1) // seq_len)
-                    read[name] = [read[name][0] * size // read[name][1], size]
-                self._first, self.stage = now, {"first_sample": now, "read": read}
-        self._before = np.array([read.get(name, [0])[0] for name, _ in new])
+        self.stage = _stage_after(manifest, corpora, seq_len) if manifest else {}
+        self._first = self.stage.get("first_sample", 0)
+        read = self.stage.get("read", {})
+        self._before = np.array([read.get(x.train.fingerprint, [0])[0] for x in corpora])
 
     def locate(self, samples: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's source, and its window in that source."""
@@ -92,5 +90,34 @@ class Order:
 
     def epochs(self, source: int, samples: int) -> Fraction:
         """How often the source has been passed over, once the run has had so many samples."""
-        count = self._before[source] + self._dealer.deal(max(0, samples - self._first), source)[1]
-        return Fraction(int(count), int(self._sizes[source]))
+        _, in_this_stage = self._dealer.deal(max(0, samples - self._first), source)
+        return Fraction(int(self._before[source]) + in_this_stage, int(self._sizes[source]))
+
+
+def _stage_after(manifest: Manifest, corpora: list[Corpus], seq_len: int) -> Manifest:
+    """The manifest's own stage, or a new one if the mixture or the length has changed."""
+    stage = manifest.get("stage", {})
+    old = list(recorded_corpora(manifest).values())
+    new = [(corpus.train.fingerprint, corpus.share) for corpus in corpora]
+    old_seq_len = manifest["config"]["seq_len"]
+    if old == new and old_seq_len == seq_len:
+        return stage
+
+    now = manifest["state"]["consumed_train_samples"]
+    dealer = Dealer([share for _, share in old])
+    earlier = stage.get("read", {})
+    read = dict(earlier)
+    for number, (fingerprint, _) in enumerate(old):
+        _, in_last_stage = dealer.deal(now - stage.get("first_sample", 0), number)
+        count = earlier.get(fingerprint, [0])[0] + in_last_stage
+        if "splits" in manifest:
+            length = manifest["splits"][fingerprint]["length"]
+        else:
+            length = length_in(fingerprint)
+        read[fingerprint] = [count, max(1, (length - 1) // old_seq_len)]
+    for corpus in corpora:
+        if corpus.train.fingerprint in read:  # it keeps its number of epochs
+            count, old_size = read[corpus.train.fingerprint]
+            size = max(1, (corpus.train.length - 1) // seq_len)
+            read[corpus.train.fingerprint] = [count * size // old_size, size]
+    return {"first_sample": now, "read": read}

@@ -23,7 +23,7 @@ def describe(plan: Plan) -> Manifest:
     later launch and every tool is held to this record."""
     cfg, shape, data = plan
     about: Any = {"model": vars(shape), "config": dataclasses.asdict(cfg), "derived": cfg.derived}
-    about |= data.record({})
+    about |= data.record
     model_checks.check_model(shape, cfg.seq_len, cfg.dropout, data.packed)
     about |= {"probe": probe.probe(shape, cfg.seq_len, cfg.dropout, data.packed)}
     if theirs := optimizers.TORCH_OPTIMIZER:

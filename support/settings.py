@@ -87,7 +87,8 @@ def resolve(given: dict[str, Any], world: int, resuming: bool = False) -> Plan:
         if flags.get("data", "imported") or flags.get("mix"):  # or it knows only Python's source
             raise UsageError("--init-from needs the data to fine-tune on: give --data")
     settle(dataclasses.replace(cfg, steps=0), shape, world)  # before any reading
-    data, state = open_data(cfg, tokenizer, old), checkpoint.TrainState(**old.get("state", {}))
+    data = open_data(cfg, tokenizer, old, None if old else _newest(cfg.init_from))
+    state = checkpoint.TrainState(**old.get("state", {}))
     cfg.vocab_size = data.vocab_size
     if cfg.epochs is not None:  # the step at which the data has been passed over so many times
         done = Order(data.corpora, cfg.seq_len, old).epochs(0, state.consumed_train_samples)

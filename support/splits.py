@@ -1,128 +1,144 @@
-"""splits."""
+"""Which files are trained on and which are held out, by their names. docs/data.md has the rule."""
 
 import re
-import unicodedata
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from support.data_files import PAPERS, is_named, without_links
 from support.errors import UsageError, listed
-from support.text_files import is_records
-from support.token_files import USE_PREPARE, is_tokens
 
-# --- Finding the files, for --data and for tools.prepare -----------------------------------------
+# For each name, which is a path within the data: "train", "val", "test" or "unclear".
+Roles = dict[str, str]
 
-_LITTER = r"\..*|thumbs\.db|desktop\.ini|__macosx|lost\+found"
-_MEGATRON_CACHE = r".*((document|sample|shuffle|dataset)_index|(doc|sample|shuffle)_idx)\.npy"
-_PAPERS = r"(readme|license|licence|dataset_infos?)(\.(md|txt|json))?"
-_CODE = r".*\.(py[iwx]?|ipynb|[ch](pp|xx|c|s|h)?|cuh?|[cm]?[jt]sx?|java|kt|scala|go|rs|rb|php|pl"
-_CODE += r"|lua|r|mm?|ml|swift|zig|dart|exs?|erl|sql|(ba|z)?sh|css|vue|toml|ya?ml|cfg|ini|cmake)"
-_ROLES = {"train": "train|training", "val": "val|valid|validation", "test": "test"}
-_SPLITS = _ROLES | {"val": f"{_ROLES['val']}|dev|eval", "test": "test|testing"}
-_WHOLE = r"^({})(set|data|split|of|[^a-z.])*(\.|$)"  # a name that says nothing but its split
-
-
-def _named(file: Path, pattern: str) -> bool:
-    return bool(re.fullmatch(pattern, file.name.lower(), re.DOTALL))
-
-
-def _walk(path: Path) -> list[Path]:
-    """Each folder is listed once. Symlinks are followed last, so a folder's real name counts."""
-    files, folders, seen = [], deque([path]), set(path.resolve().parents)
-    while folders:
-        if (folder := folders.popleft()).resolve() not in seen:
-            seen.add(folder.resolve())
-            for entry in sorted(each for each in folder.iterdir() if not _named(each, _LITTER)):
-                if entry.is_dir():
-                    folders.insert(len(folders) if entry.is_symlink() else 0, entry)
-                elif entry.is_file() or not entry.exists():  # a broken link is an error, if needed
-                    files.append(entry)
-    return sorted(files, key=lambda file: unicodedata.normalize("NFC", str(file)))
+# In a name that has words of several splits, the first of these wins.
+_WORDS = {
+    "test": {"test", "testing"},
+    "val": {"val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout"},
+    "train": {"train", "training"},
+}
+_SPLIT_WORDS = set().union(*_WORDS.values())
+_PLAIN_WORDS = {"val", "valid", "validation", "heldout", "holdout"}  # they seldom mean other things
+_DATA_NAME = (
+    r"[^.]*|.*\.(te?xt|md|raw|tokens|jsonl?|ndjson|parquet|bin|npy|train|val|valid|dev|test)"
+    r"(\.gz|\.\d+)*"
+)
+_COMPANIONS = r".*\.(idx|pkl|json|jinja)"  # of token files
 
 
-def find_files(path: Path, out_dir: Path, tokens: bool) -> tuple[list[Path], list[Path]]:
-    """A path's files that are data, and all its files. Of token files and others, `tokens` says
-    which are data."""
-    if path.suffix.lower() == ".idx":
-        path = path.with_suffix(".BIN" if path.suffix.isupper() else ".bin")
-    elif tokens and not path.is_file() and Path(f"{path}.idx").exists():
-        # Megatron calls X.bin and X.idx just X, and keeps its cache in a folder of that name.
-        inside = _walk(path) if path.exists() else []
-        inside = [file for file in inside if "cache" not in str(file.parent.relative_to(path))]
-        if all(_named(file, _MEGATRON_CACHE + r"|.*description\.txt") for file in inside):
-            path = Path(f"{path}.bin")
-    if not path.is_dir():
-        return [path], [path]
-    files, own = _walk(path), out_dir.resolve()
-    if path.resolve() in own.parents:  # the run's own files are not data
-        files = [file for file in files if own not in file.resolve().parents]
-    if not files:
-        raise UsageError(f"{path} is empty: name a file, or a folder with files in it")
-    fit = [file for file in files if is_tokens(file) == tokens] or files
-    unfit = _MEGATRON_CACHE + f"|{_PAPERS}" * any(map(is_records, fit))
-    return [file for file in fit if not _named(file, unfit)] or fit, files
+def _words(name: str) -> list[str]:
+    """For example: chatTest has chat and test, held-out has heldout, and devset has dev."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    name = re.sub(r"(held|hold)[-_ ]out", "heldout", name)
+    name = re.sub(r"(?<=[a-z])(set|data|split)(?![a-z])", "", name)
+    return re.findall("[a-z]+", name)
 
 
-def _role(parts: list[str], words: dict[str, str], pattern: str = "(?<![a-z])({})(?![a-z])") -> str:
-    found = (role for x in parts for role in words if re.search(pattern.format(words[role]), x))
-    return next(found, "")
+def _role(words: Iterable[str]) -> str:
+    said = set(words)
+    return next((role for role in _WORDS if said & _WORDS[role]), "unclear")
 
 
-def roles_of(names: dict[Path, str], released: bool) -> dict[Path, str]:
-    """Which files are for "train", "val" and "test", by their paths within the data. docs/data.md
-    has the rules. A run that release 1.0.0 began keeps that one's, which looked only for words."""
-    n_code = 0 if released else sum(_named(file, _CODE) for file in names)
-    has_folders, parts, stems = any(x.startswith("train/") for x in names.values()), {}, {}
-    for file, name in names.items():
-        parts[file] = [name] if released else name.split("/")[::-1]  # the innermost counts first
-        if n_code and (2 * n_code >= len(names) or _named(file, _CODE)):  # only the top may tell
-            tells, top = has_folders if "/" in name else not _named(file, _CODE), parts[file][-1:]
-            parts[file] = top if tells and _role(top, _SPLITS, _WHOLE) else []
-        stem = re.sub(f"(?<![a-z])({'|'.join(_SPLITS.values())})(?![a-z])|[^a-z]", "", name)
-        stems[file] = stem, _role(parts[file], _SPLITS)
-    # Twins, such as a_train.txt and a_test.txt, differ only in the word for their split.
-    twins = Counter(stem for stem, _ in {*stems.values()})
-    has_train = any(_role(its, _ROLES) == "train" for its in parts.values())
-    words, roles = _ROLES if has_train else {"val": _ROLES["val"]}, {}
-    for file, (stem, role) in stems.items():
-        clear = _role(parts[file], _SPLITS, _WHOLE) or role * (twins[stem] > 1)
-        roles[file] = clear * (not released) or _role(parts[file], words) or "train"
-    return roles
+def _telling_parts(names: Collection[str]) -> dict[str, list[str]]:
+    """The parts of each path that may name a split. Source code has such words for other reasons,
+    as in train.py, so only the name of a file of data counts, and in a source tree only the top."""
+    tops = {name: name.split("/")[0] for name in names}
+    content = [name for name in names if not is_named(name, PAPERS)]
+    n_data = sum(is_named(name, _DATA_NAME) for name in content)
+    is_source_tree = 2 * n_data <= len(content)
+    all_name_a_split = all(_role(_words(tops[name])) != "unclear" for name in content)
+
+    parts = {}
+    for name, top in tops.items():
+        is_data = is_named(name, _DATA_NAME)
+        is_data_at_top = is_data and top == name
+        is_in_plain_folder = "".join(_words(top)) in {"train", *_PLAIN_WORDS}
+        if not is_source_tree:
+            parts[name] = name.split("/") if is_data else name.split("/")[:-1]
+        elif all_name_a_split or is_data_at_top or is_in_plain_folder:
+            parts[name] = [top]
+        else:
+            parts[name] = []
+    return parts
 
 
-def refuse_tables(files: list[Path]) -> None:
-    for file in (file for file in files if _named(file, r".*\.[ct]sv(\.gz)?")):
-        raise UsageError(f"{file} is a table: save its text as JSON Lines, and {USE_PREPARE}")
+def _role_without_train(parts: list[str], others: set[tuple[str, ...]]) -> str:
+    """Where no file is named for training, a title such as the_turing_test.txt is no split."""
+    telling = []
+    for words in map(_words, parts):
+        telling += words[:1]
+        telling += _PLAIN_WORDS.intersection(words)
+        rest = tuple(word for word in words if word not in _SPLIT_WORDS)
+        if rest in others:  # corpus_test.txt beside corpus.txt
+            telling += words
+    role = _role(telling)
+    return "train" if role == "unclear" else role
 
 
-def find_splits(paths: list, val_path: Any, out_dir: Path, tokens: bool, released: bool) -> tuple:
-    """The training files, the validation files if there are any, and lines that say so."""
-    everything: set[Path] = set()
+def roles_of(names: Collection[str]) -> Roles:
+    """Where the names tell splits apart, one that names no split is "unclear". Elsewhere it is
+    trained on."""
+    parts = _telling_parts(names)
+    roles = {name: _role(_words("/".join(parts[name]))) for name in names}
+    begin_with_train = {
+        name for name in names for part in parts[name] if part.lower().startswith("train")
+    }
+    if begin_with_train:
+        return _training_if_unclear(roles, begin_with_train)
 
-    def split(paths: Sequence[Path]) -> Iterator[list[Path]]:
-        names: dict[Path, str] = {}
-        for path in paths:
-            files, all_files = find_files(path, out_dir, tokens)
-            everything.update(all_files)
-            top = path.parent if len(paths) > 1 else path  # one path's own name says nothing
-            names |= {x: str(x.relative_to(top)).lower() if top in x.parents else "" for x in files}
-        roles = roles_of(names, released)
-        # Of a file and the links to it, one is read for each role.
-        once = {(roles[f], f.resolve()): f for f in sorted(names, key=Path.is_symlink)[::-1]}
-        for role in _ROLES:
-            yield [file for file in names if once.get((role, file.resolve())) == file]
+    have_train = [name for name in names if roles[name] == "train"]
+    if have_train and {"val", "test"}.intersection(roles.values()):  # as in wiki.train.txt
+        are_titles = all(" " in name for name in have_train)  # as in "A Night Train.txt"
+        return _training_if_unclear(roles, names) if are_titles else roles
 
-    train, val, _ = split(paths)
-    if val_path:
-        others, chosen, tests = split([val_path])
-        val = chosen or others or tests
-        held_out = {file.resolve() for file in val}
-        train = [file for file in train if file.resolve() not in held_out] or train
+    others = {tuple(_words(part)) for name in names for part in parts[name]}
+    return {name: _role_without_train(parts[name], others) for name in names}
+
+
+def _training_if_unclear(roles: Roles, names: Iterable[str]) -> Roles:
+    return roles | {name: "train" for name in names if roles[name] == "unclear"}
+
+
+class Files(NamedTuple):
+    """The files of one flag, such as --data."""
+
+    names: dict[Path, str]
+    roles: Roles
+
+    def having(self, *roles: str) -> list[Path]:
+        files = [file for file, name in self.names.items() if self.roles[name] in roles]
+        return without_links(files)
+
+
+def choose_files(data: Files, val_data: Files) -> tuple[list[Path], list[Path]]:
+    """The training files, and the validation files if there are any."""
+    train = data.having("train")
+    unclear = [file for file in data.having("unclear") if not is_named(file, PAPERS)]
     if not train:
-        raise UsageError(f"{paths[0]} has no training files: add one with train in its name")
-    refuse_tables([] if released else train + val)
-    rest = [f for f in everything - {*train, *val} if not _named(f, r".*\.(idx|pkl|json|jinja)")]
-    notes = [f"training: {listed(train)}", f"validation: {listed(val) or 'the end of that'}"]
-    why = "no data, links, or held out by their names: rename a file to use it"
-    return train, val, notes + [f"left out: {listed(sorted(rest))} ({why})"] * bool(rest)
+        raise UsageError(
+            f"the names of {listed([*data.names.values()])} hold out every file: "
+            "rename those to train on, or name one file as the data"
+        )
+    if unclear:
+        raise UsageError(
+            f"{unclear[0]} names no split, and {data.names[train[0]]} is named for training: "
+            "put train, val or test in the name of every file, or take the word train out"
+        )
+    if not val_data.names:
+        return train, data.having("val")
+
+    val = val_data.having("val") or val_data.having("train") or val_data.having("test")
+    held_out = {file.resolve() for file in val}
+    rest = [file for file in train if file.resolve() not in held_out]
+    return rest or train, val  # the caller judges data that is its own validation
+
+
+def describe_split(train: list[Path], val: list[Path], everything: list[Path]) -> list[str]:
+    """Lines that say which files went where."""
+    lines = [f"training: {listed(train)}", f"validation: {listed(val) or 'the end of that'}"]
+    unused = set(everything) - {*train, *val}
+    left_out = sorted(file for file in unused if not is_named(file, _COMPANIONS))
+    if left_out:
+        why = "no data, links, or held out by their names: rename a file to use it"
+        lines.append(f"left out: {listed(left_out)} ({why})")
+    return lines

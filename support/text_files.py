@@ -1,12 +1,12 @@
-"""text_files."""
+"""Files of text: how they are decoded, and how they are told from records and archives."""
 
 import codecs
+import gzip
 import io
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,52 +14,85 @@ from support.errors import UsageError
 from support.token_files import USE_PREPARE, Source
 from support.tokenizer import BYTES
 
-# --- Text ----------------------------------------------------------------------------------------
+PIECE = 1 << 16  # characters that are decoded at a time
 
 codecs.register_error("as NUL", lambda error: ("\0", error.end))
 
 
-def decode(path: Path, file: Any) -> Iterator[str]:
-    """Whole lines of UTF-8, or of what a BOM names, many at a time and ending in \\n. NULs mark
-    binary data, so they are refused, and no encoding is guessed from them."""
-    encoding, line = json.detect_encoding(file.peek(4)[:4].replace(b"\0", b"?")), 1
+def decode(path: Path, file: io.BufferedReader | gzip.GzipFile) -> Iterator[str]:
+    """The text in pieces, from UTF-8 or from what a BOM names, with \\n for every line end.
+    NULs mark binary data, so they are refused, and no encoding is guessed from them."""
+    encoding = json.detect_encoding(file.peek(4)[:4].replace(b"\0", b"?"))
     text = io.TextIOWrapper(file, encoding, "as NUL")
-    while piece := text.read(1 << 16) + text.readline():
+    line = 1
+    while piece := text.read(PIECE):
         line += piece.partition("\0")[0].count("\n")
         if "\0" in piece:
-            remedy = "fix that line, or convert the file with `iconv -f ITS_ENCODING -t utf-8`"
-            raise UsageError(f"{path}, line {line}: not UTF-8 text; {remedy}")
+            raise UsageError(
+                f"{path}, line {line}: not UTF-8 text; "
+                "fix that line, or convert the file with `iconv -f ITS_ENCODING -t utf-8`"
+            )
         yield piece
 
 
+def _plain_name(path: Path) -> str:
+    return path.name.lower().removesuffix(".gz")
+
+
 def container(path: Path, head: bytes) -> str | None:
-    """Whether a file is gzip or Parquet, by its name and first bytes. Archives are refused."""
-    name = path.name.lower().removesuffix(".gz")
+    """Whether a file is "gzip" or "Parquet", by its name and first bytes. Archives are refused."""
+    name = _plain_name(path)
     if re.search(r"\.(zstd?|bz2|xz|zip|7z|tar|tgz|lz4|arrow)$", name):
         raise UsageError(f"{path} is an archive or Arrow: unpack it, or save it as Parquet")
-    is_parquet = head.startswith(b"PAR1\x15") or name.endswith(".parquet")
-    return "gzip" if head.startswith(b"\x1f\x8b") else "Parquet" if is_parquet else None
+    if head.startswith(b"\x1f\x8b"):
+        return "gzip"
+    if head.startswith(b"PAR1\x15") or name.endswith(".parquet"):
+        return "Parquet"
+    return None
 
 
-def is_records(path: Path, head: str = "", keys: Sequence[str] = ("text",)) -> bool:
+def refuse_table(path: Path) -> None:
+    """As text, its ids and labels would be trained on."""
+    if _plain_name(path).endswith((".csv", ".tsv")):
+        raise UsageError(f"{path} is a table: save its text as JSON Lines, and {USE_PREPARE}")
+
+
+def is_named_as_records(path: Path) -> bool:
+    return bool(re.search(r"\.(json|parquet)$|\.(jsonl|ndjson)(?![a-z])", _plain_name(path)))
+
+
+def is_records(path: Path, head: str, keys: Sequence[str] = ("text",)) -> bool:
     """Whether a file that begins with `head` holds records. Most names prove nothing: .jl is also
     Julia, and `split` gives no suffix at all."""
-    name = path.name.lower().removesuffix(".gz")
-    if re.search(r"\.(json|parquet)$|\.(jsonl|ndjson)(?![a-z])", name):
+    name = _plain_name(path)
+    if is_named_as_records(path):
         return True
-    lines = re.match(r'\s*\{ *".*\n[\s\ufeff]*\{', head)
-    looks_so = lines or re.match(r'\s*\[\s*\{\s*"|\s*\{ *".*\s*\Z', head)  # an array, or one line
-    has_key = re.search(f'"({"|".join(map(re.escape, [*keys, "messages"]))})" *:', head)
-    return bool((looks_so and has_key) or (lines and not name.endswith(".txt")))
+    if re.match(r'\s*\[\s*"', head):  # an array of strings
+        return "." not in name
+    begins_with_object = re.match(r'\s*(\[\s*)?\{\s*"', head)
+    prose_follows = re.match(r"\s*\{.*\}\s*\n\s*\w", head)
+    if not begins_with_object or prose_follows or name.endswith(".ipynb"):
+        return False
+    has_key = any(re.search(f'"{re.escape(key)}" *:', head) for key in (*keys, "messages"))
+    has_more_objects = bool(re.search(r"\n\ufeff?\{", head.lstrip()))
+    return has_key or (has_more_objects and not name.endswith(".txt"))
 
 
 def open_text(path: Path) -> Source:
+    """Each byte of the text's UTF-8 is a token."""
     content = bytearray()
     with open(path, "rb") as file:
         if packing := container(path, file.peek(8)):
             raise UsageError(f"{path} is a {packing} file: {USE_PREPARE}")
         for piece in decode(path, file):
-            if not content and is_records(path, piece):
-                raise UsageError(f"{path} is JSON: {USE_PREPARE}")
             content += piece.encode()
-    return Source(path, np.dtype("u1"), len(content), BYTES, content=np.frombuffer(content, "u1"))
+    tokens = np.frombuffer(content, "u1")
+    return Source(path, tokens.dtype, len(tokens), BYTES, content=tokens).identified()
+
+
+def refuse_other_formats(text: Source) -> None:
+    """Tables and JSON can be read as text, but nobody means to train on their syntax."""
+    refuse_table(text.path)
+    head = text.read(0, PIECE).tobytes().decode(errors="ignore")
+    if head and is_records(text.path, head):
+        raise UsageError(f"{text.path} is JSON: {USE_PREPARE}")

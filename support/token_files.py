@@ -1,4 +1,4 @@
-"""The data's files: which there are, what each is for, and the formats that hold tokens."""
+"""The file formats that hold tokens."""
 
 import functools
 import io
@@ -6,42 +6,49 @@ import json
 import os
 import pickle
 import struct
+import zlib
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from checkpoint import read_bytes
+from checkpoint import Manifest, read_bytes
 from support.errors import UsageError
 from support.tokenizer import GPT2, UNKNOWN, Tokenizer
 
 USE_PREPARE = "turn it into tokens with `python -m tools.prepare`"
+_AGAIN = "copy or prepare it again"
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LLM_C_VERSIONS = {1: ("<u2", GPT2), 7: ("<u4", UNKNOWN)}
 
 
 def marked(dtype: str, first: bool = True) -> np.dtype:
     """The dtype of chat data: a token, its loss mask, and whether it begins a conversation, which
     older folders do not say. It cannot be mistaken for plain tokens."""
-    return np.dtype([("token", dtype), ("scored", "?"), *[("first", "?")] * first])
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    fields = [("token", dtype), ("scored", "?"), ("first", "?")]
+    return np.dtype(fields if first else fields[:2])
 
 
 class Source(NamedTuple):
-    """One file's tokens."""
+    """One file's tokens, or a range of them."""
 
     path: Path
     dtype: np.dtype
     length: int
     tokenizer: Tokenizer = UNKNOWN
-    offset: int = 0
-    bare: bool = False  # no header says what it holds
+    offset: int = 0  # bytes of the header
+    is_headerless: bool = False
     seq_len: int | None = None  # if it is packed into windows of this length
-    stamp: tuple[int, ...] = ()
     checksum: int = 0  # as tools.prepare has recorded it
     skip: int = 0  # tokens of the file that come before these
     content: np.ndarray | None = None  # if it is in memory
+    identity: str = ""  # of the whole file's tokens, whatever its name and format
+    status: os.stat_result | None = None  # when it was opened
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """The fields that chat data has beside each token."""
+        return (self.dtype.names or ())[1:]
 
     def read(self, at: int, count: int) -> np.ndarray:
         """The file is opened anew each time. So threads share nothing, thousands of shards hold no
@@ -50,65 +57,104 @@ class Source(NamedTuple):
             return self.content[self.skip + at :][:count]
         size = self.dtype.itemsize
         content = read_bytes(self.path, self.offset + (self.skip + at) * size, count * size)
-        if _stamp(self.path.stat()) != self.stamp:
+        if self.status and self._has_changed(self.status):
             raise UsageError(f"{self.path} was changed during the run: put it back, and resume")
         return np.frombuffer(content, self.dtype, count)
 
+    def tokens(self, at: int, count: int) -> np.ndarray:
+        """Up to `count` tokens, without their marks."""
+        entries = self.read(at, min(count, self.length - at))
+        return (entries["token"] if self.marks else entries).astype("<i8")
 
-# --- Tokens --------------------------------------------------------------------------------------
+    def identified(self) -> "Source":
+        """A whole file with its identity: the length, and a checksum of three places."""
+        checksum = 0
+        for start in 0, self.length // 2, max(0, self.length - 1024):
+            checksum = zlib.crc32(self.tokens(start, 1024).tobytes(), checksum)
+        return self._replace(identity=f"{self.length}-{checksum:08x}")
+
+    def _has_changed(self, then: os.stat_result) -> bool:
+        now = self.path.stat()
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            return True
+        if now.st_ino == then.st_ino:
+            return False
+        # FUSE may give the same file another inode number, so the content has to tell.
+        length = (now.st_size - self.offset) // self.dtype.itemsize
+        whole = self._replace(skip=0, length=length, status=None)
+        return whole.identified().identity != self.identity
 
 
 def is_tokens(path: Path) -> bool:
     return path.suffix.lower() in (".bin", ".npy")
 
 
-def _by_header(path: Path, file: io.BufferedReader) -> Source | None:
+def _open_npy(path: Path) -> Source:
+    array = np.load(path, mmap_mode="r")
+    chat = [marked(dtype, first) for dtype in ("<u2", "<u4") for first in (False, True)]
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.dtype not in chat):
+        raise ValueError(f"it holds {array.dtype} of shape {array.shape}")
+    return Source(path, array.dtype, len(array), offset=array.offset)
+
+
+def _open_megatron(path: Path, index: Path) -> Source:
+    """After a header of 34 bytes, the index has each sequence's length, and then its offset."""
+    table = np.memmap(index, mode="r").data
+    name, version, code, n = struct.unpack_from("<9sQBQ", table)
+    if (name, version) != (b"MMIDIDX\0\0", 1):
+        raise ValueError(f"{index.name} is no Megatron index of version 1")
+    dtype = np.dtype(_MEGATRON_DTYPES[code])
+    (last_length,) = struct.unpack_from("<i", table, 34 + 4 * n - 4)
+    (last_offset,) = struct.unpack_from("<q", table, 34 + 12 * n - 8)
+    return Source(path, dtype, last_offset // dtype.itemsize + last_length)
+
+
+def _open_by_header(path: Path, head: bytes) -> Source | None:
     """A .npy, Megatron or llm.c file says its dtype and its length, each in its own way."""
-    head = file.read(12).ljust(12)
-    magic, version, count = struct.unpack("<2iI", head)
-    index = path.with_suffix(".IDX" if path.suffix.isupper() else ".idx")
     if head.startswith(b"\x93NUMPY"):
-        array = np.load(path, mmap_mode="r")
-        chat = [marked(dtype, first) for dtype in ("<u2", "<u4") for first in (False, True)]
-        if array.ndim != 1 or (array.dtype.kind not in "iu" and array.dtype not in chat):
-            raise ValueError(f"it holds {array.dtype} of shape {array.shape}")
-        return Source(path, array.dtype, len(array), offset=array.offset)
+        return _open_npy(path)
+    index = path.with_suffix(".IDX" if path.suffix.isupper() else ".idx")
     if path.suffix.lower() == ".bin" and index.exists():
-        # After its header, Megatron's index has each sequence's length, and then each one's offset.
-        table = np.memmap(index, mode="r")
-        name, version, code, n = struct.unpack_from("<9sQBQ", table.data)
-        if (name, version) != (b"MMIDIDX\0\0", 1):
-            raise ValueError(f"{index.name} is no Megatron index of version 1")
-        dtype = np.dtype({1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}[code])
-        (last_length,) = struct.unpack_from("<i", table.data, 34 + 4 * n - 4)
-        (last_offset,) = struct.unpack_from("<q", table.data, 34 + 12 * n - 8)
-        return Source(path, dtype, last_offset // dtype.itemsize + last_length)
-    if magic in (20240520, 20240801):  # llm.c
-        name, tokenizer = {1: ("<u2", GPT2), 7: ("<u4", UNKNOWN)}[version]
-        return Source(path, np.dtype(name), count, tokenizer, 1024)
+        return _open_megatron(path, index)
+    magic, version, count = struct.unpack("<2iI", head.ljust(12))
+    if magic in (20240520, 20240801):
+        dtype, tokenizer = _LLM_C_VERSIONS[version]
+        return Source(path, np.dtype(dtype), count, tokenizer, offset=1024)
     if head.startswith(b"PK\3\4"):
         raise UsageError(f"{path} is an archive, as of torch.save: save its tokens with numpy.save")
     return None
 
 
-def _without_header(path: Path, file: io.BufferedReader, size: int, dtype: str | None) -> Source:
+def _apparent_bits(path: Path, size: int) -> int:
+    """How wide a file's tokens look. Read as uint16, the upper words of wider ones are almost 0."""
+    sample = b""
+    for quarter in range(4):
+        start = size * quarter // 32 * 8
+        sample += read_bytes(path, start, min(4096, (size - start) // 8 * 8))
+    largest = np.frombuffer(sample, "<u2").reshape(-1, 4).max(0, initial=0).tolist()
+    if size < 32 or 8 * max(largest[1::2]) >= min(512, max(largest[::2])):
+        return 16
+    return 32 if any(largest[2:]) else 64
+
+
+def _open_without_header(path: Path, size: int, token_dtype: str | None) -> Source:
     """By --token-dtype, or else by nanoGPT's convention."""
     meta = path.with_name("meta.pkl")
-    nanogpt = path.name.lower() in ("train.bin", "val.bin")
-    nanogpt |= path.suffix.lower() == ".bin" and meta.exists()
-    # Read as uint16, the upper words of wider tokens are almost zero.
-    places = [size * quarter // 32 * 8 for quarter in range(4)]
-    blocks = [os.pread(file.fileno(), min(4096, (size - at) // 8 * 8), at) for at in places]
-    largest = np.frombuffer(b"".join(blocks), "<u2").reshape(-1, 4).max(0, initial=0).tolist()
-    is_wide = size >= 32 and 8 * max(largest[1::2]) < min(512, max(largest[::2]))
-    bits = 16 if not is_wide else 32 if any(largest[2:]) else 64
-    if not dtype and (is_wide or not nanogpt):
+    has_usual_name = path.name.lower() in ("train.bin", "val.bin")
+    is_nanogpt = has_usual_name or (path.suffix.lower() == ".bin" and meta.exists())
+    bits = _apparent_bits(path, size)
+    if not token_dtype and (bits > 16 or not is_nanogpt):
         remedy = "save them with numpy.save" if bits == 64 else f"give --token-dtype uint{bits}"
         raise UsageError(f"{path} has no header. Its tokens look {bits} bits wide: if so, {remedy}")
-    kind = np.dtype(dtype or "uint16").newbyteorder("<")
-    tokenizer = GPT2 if nanogpt and kind.itemsize == 2 else UNKNOWN
-    tokenizer = _read_meta(meta) if meta.exists() else tokenizer
-    return Source(path, kind, -(-size // kind.itemsize), tokenizer, bare=True)
+
+    dtype = np.dtype(token_dtype or "uint16").newbyteorder("<")
+    tokenizer = UNKNOWN
+    if meta.exists():
+        tokenizer = _read_meta(meta)
+    elif is_nanogpt and dtype.itemsize == 2:
+        tokenizer = GPT2
+    length = (size + dtype.itemsize - 1) // dtype.itemsize
+    return Source(path, dtype, length, tokenizer, is_headerless=True)
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -121,43 +167,53 @@ def _read_meta(path: Path) -> Tokenizer:
     try:
         meta = _PlainUnpickler(io.BytesIO(path.read_bytes())).load()
         alphabet = [str(meta["itos"][token]) for token in range(len(meta.get("itos", [])))]
-        kind = {"kind": "characters", "alphabet": alphabet} if alphabet else UNKNOWN.about
-        return Tokenizer(kind | {"size": int(meta["vocab_size"])})
+        about = {"kind": "characters", "alphabet": alphabet} if alphabet else UNKNOWN.about
+        return Tokenizer(about | {"size": int(meta["vocab_size"])})
     except (pickle.UnpicklingError, EOFError, LookupError, TypeError, ValueError) as error:
         raise UsageError(f"{path} is broken ({error}): remove it, and give --vocab-size") from None
 
 
 @functools.cache
-def _read_record(path: Path) -> dict[str, Any]:
-    """What tools.prepare says of its shards; nothing if this is some other program's file."""
+def read_prepared(folder: Path) -> Manifest:
+    """What tools.prepare says of its shards; nothing if some other program wrote the folder."""
+    path = folder / "dataset.json"
+    if not path.exists():
+        return {}
     try:
         dataset = json.loads(read_bytes(path))
         for name in dataset["shards"]:
-            (path.parent / name).stat()  # a missing shard is an error, not less data
+            (folder / name).stat()  # a missing shard is an error, not less data
         return dataset | {"tokenizer": Tokenizer(dict(dataset["tokenizer"]))}
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return {}
 
 
 def open_tokens(path: Path, token_dtype: str | None) -> Source:
-    again, record = "copy or prepare it again", path.with_name("dataset.json")
-    with open(path, "rb") as file:
-        status = os.fstat(file.fileno())
-        try:
-            source = _by_header(path, file)
-        except (ValueError, KeyError, EOFError, struct.error) as error:
-            problem = f"is cut short, or its header is not of flat integers ({str(error)[:80]!r})"
-            raise UsageError(f"{path} {problem}: {again}") from None
-        source = source or _without_header(path, file, status.st_size, token_dtype)
-    dtype = source.dtype["token"] if source.dtype.names else source.dtype
+    status = path.stat()
+    try:
+        source = _open_by_header(path, read_bytes(path, 0, 12))
+    except (ValueError, KeyError, EOFError, struct.error) as error:
+        raise UsageError(
+            f"{path} is cut short, or its header is not of flat integers "
+            f"({str(error)[:80]!r}): {_AGAIN}"
+        ) from None
+    source = source or _open_without_header(path, status.st_size, token_dtype)
+
+    dtype = source.dtype["token"] if source.marks else source.dtype
     if token_dtype and np.dtype(token_dtype).itemsize != dtype.itemsize:
         raise UsageError(f"{path} holds {dtype.name} by its header: leave out --token-dtype")
-    if status.st_size != (end := source.offset + source.length * source.dtype.itemsize):
-        again += ", or check --token-dtype" if source.bare else ""
-        raise UsageError(f"{path} has {status.st_size} bytes, and its tokens need {end}: {again}")
-    prepared = _read_record(record) if record.exists() else {}
-    if source.dtype.names and not prepared:
-        raise UsageError(f"{path} is chat data without its dataset.json: {again}")
-    known = {name: prepared[name] for name in prepared.keys() & {"tokenizer", "seq_len"}}
-    checksum = prepared.get("checksums", {}).get(path.name, 0)
-    return source._replace(stamp=_stamp(status), checksum=checksum, **known)
+    needed = source.offset + source.length * source.dtype.itemsize
+    if status.st_size != needed:
+        remedy = f"{_AGAIN}, or check --token-dtype" if source.is_headerless else _AGAIN
+        raise UsageError(
+            f"{path} has {status.st_size} bytes, and its tokens need {needed}: {remedy}"
+        )
+    prepared = read_prepared(path.parent)
+    if source.marks and not prepared:
+        raise UsageError(f"{path} is chat data without its dataset.json: {_AGAIN}")
+    return source.identified()._replace(
+        tokenizer=prepared.get("tokenizer", source.tokenizer),
+        seq_len=prepared.get("seq_len"),
+        checksum=prepared.get("checksums", {}).get(path.name, 0),
+        status=status,
+    )

@@ -1,82 +1,219 @@
-"""The loss and the perplexity of a checkpoint of any layout, on held-out data."""
+"""The cross-entropy and the perplexity of a checkpoint of any layout, on tokens that neither its
+run nor that run's ancestors trained on."""
 
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 import checkpoint
-from model import Transformer
-from support import data, errors
-from support.config import Config
-from support.errors import UsageError
+from checkpoint import Manifest
+from model import Batch, Transformer
+from support.corpus import open_files
+from support.data import check_new_files, choose_tokenizer
+from support.data_files import find_files, names_within, without_links
+from support.errors import UsageError, listed
+from support.history import PASSAGE, History, history_of, passage_hashes
 from support.loader import Sequences
 from support.manifests import longest_context, old_config
 from support.probe import check_code
-from support.splits import find_files, refuse_tables, roles_of
+from support.splits import Files, roles_of
+from support.token_files import Source, read_prepared
 from support.tokenizer import Tokenizer
 from support.windows import Tokens, padding
 from tools._common import cli, loading, tokenizing
 
 _BATCH = 2048  # tokens at a time, or one longer window
-_COMPANIONS = ("dataset.json", "meta.pkl", "status.json", "metrics.jsonl")  # of data and of runs
+_LOGITS = 1 << 26  # at a time
+_COMPANIONS = ("dataset.json", "meta.pkl", "status.json", "metrics.jsonl", "launches.jsonl")
 
 
-def _batches(tokens: Tokens, seq_len: int) -> Iterator[Sequences]:
+# --- Which tokens --------------------------------------------------------------------------------
+
+
+def _files_to_score(path: Path, args: argparse.Namespace, history: History) -> list[Path]:
+    """Of a folder: what the run held out there, or else the validation files, or else the test
+    files, or else all of them."""
+    files, _ = find_files(path, args.run, tokens=True)
+    if not path.is_dir():
+        return files
+    held_out = set(history.held_out)
+    own = []
+    for file in files:
+        with contextlib.suppress(UsageError):  # then the run has not read it
+            (source,) = open_files([file], args.token_dtype)
+            if source.identity in held_out and history.untrained(source).length:
+                own.append(file)
+    if own:
+        return own
+    prepared = read_prepared(files[0].parent)
+    if prepared and not prepared.get("has_val_files"):  # tools.prepare chose the split, not a user
+        return files
+    names = names_within(path, files)
+    named = Files(names, roles_of(names.values()))
+    return named.having("val") or named.having("test") or files
+
+
+def _holds_trained_text(source: Source, owners: dict[int, str]) -> bool:
+    """Whether two passages of one trained file are in this one, which may be that file after an
+    edit, joined with others, or prepared anew. A single passage may just be boilerplate."""
+    hashes = np.array(list(owners), np.int64)
+    found: set[int] = set()
+    for start in range(0, source.length - PASSAGE + 1, 1 << 20):
+        tokens = source.tokens(start, (1 << 20) + PASSAGE - 1)
+        found.update(np.intersect1d(passage_hashes(tokens), hashes).tolist())
+    return len({owners[passage] for passage in found}) < len(found)
+
+
+def _untrained_parts(sources: list[Source], history: History) -> list[Source]:
+    """Each file without what was trained on. One of which that cannot be told is left out."""
+    owners = {passage: file for file, some in history.passages.items() for passage in some}
+    lost = {Path(path).resolve() for path in history.lost}
+    parts, left_out = [], []
+    for source in sources:
+        part = history.untrained(source)
+        path = source.path.resolve()
+        is_new = source.identity not in history.trained
+        if is_new and lost & {path, *path.parents}:
+            raise UsageError(
+                f"the run was trained on data at {source.path} that has changed since, and its "
+                "checkpoint is too old to say what it held out: put that data back as it was, "
+                "or give files from elsewhere that it never saw"
+            )
+        is_in_doubt = is_new and owners and _holds_trained_text(source, owners)
+        if is_in_doubt or (source.length and not part.length):
+            left_out.append(source.path)
+        else:
+            parts.append(part)
+    if not parts:
+        raise UsageError(
+            f"the model was trained on the text of {listed(left_out)}: "
+            "give the data that its run held out, or files that it never saw"
+        )
+    if left_out:
+        print(f"left out, as the model was trained on it: {listed(left_out)}", file=sys.stderr)
+    return parts
+
+
+def _open_tokens(
+    args: argparse.Namespace, files: list[Path], path: Path, manifest: Manifest, history: History
+) -> Tokens:
+    """The tokens to score, checked against the model as --init-from would check them."""
+    cfg = old_config(manifest)
+    vocab_size = manifest["model"]["vocab_size"]
+    sources = open_files(files, args.token_dtype)
+    tokenizer = choose_tokenizer(sources, Tokenizer.load(manifest["tokenizer"], path), vocab_size)
+    check_new_files(sources, tokenizer, history)
+    sources = _untrained_parts(sources, history)
+
+    first = sources[0]
+    # Chat data that does not say where conversations begin is read as its own run read it.
+    as_one_text = first.marks == ("scored",) and first.identity in history.trained
+    tokens = Tokens(sources, args.seq_len or first.seq_len or cfg.seq_len, as_one_text)
+    if tokens.length < 2:
+        raise UsageError(f"{files[0]} has {tokens.length} token(s), and a loss needs 2: give more")
+    tokens.vocab_size = vocab_size
+    if cfg.mask_documents and not tokens.marks:
+        tokens.end_of_text = tokenizer.end_of_text
+    if not first.seq_len:  # no longer than the data, as an imported model's context may be
+        longest = tokens.length if tokens.packs_itself else tokens.length - 1
+        tokens.seq_len = min(tokens.seq_len, longest)
+    return tokens
+
+
+def _describe(source: Source) -> str:
+    if source.skip:
+        return f"{source.path.name} from token {source.skip:,} on"
+    return f"all of {source.path.name}"
+
+
+# --- Their loss ----------------------------------------------------------------------------------
+
+
+def _rows(tokens: Tokens) -> Iterator[np.ndarray]:
     """In text, every token but the first is a target once. Padding fills the last window up."""
-
-    def window(number: int) -> np.ndarray:
-        if tokens.packs_itself:
-            return tokens.window(number)
-        row, entries = padding(seq_len + 1), tokens.read(number * seq_len, seq_len + 1)
+    if tokens.packs_itself:
+        yield from map(tokens.window, range(len(tokens.windows)))
+        return
+    for start in range(0, tokens.length - 1, tokens.seq_len):
+        row = padding(tokens.seq_len + 1)
+        entries = tokens.read(start, len(row))
         row[: len(entries)] = entries
-        return row
+        yield row
 
-    numbers = range(
-        len(tokens.windows) if tokens.packs_itself else -((1 - tokens.length) // seq_len)
-    )
-    for first in numbers[:: (size := max(1, _BATCH // seq_len))]:
-        yield Sequences.of([*map(window, numbers[first : first + size])], masked=True)
+
+def _cross_entropy(model: Transformer, batch: Batch, targets: Tensor) -> float:
+    """The sum over the targets that are not negative. It is taken from the logits, as an edit may
+    train on another loss. To bound their memory, the head gets some positions at a time."""
+    x = None
+    for layer in model.layers[:-1]:
+        x, _ = layer(x, batch)
+    assert x is not None
+    total = 0.0
+    size = max(1, _LOGITS // (len(x) * model.cfg.vocab_size))
+    for first in range(0, x.shape[1], size):
+        some = slice(first, first + size)
+        part = dataclasses.replace(
+            batch,
+            targets=None,  # so the head gives logits
+            tokens=batch.tokens[:, some],
+            positions=batch.positions[some],
+            real=batch.real[:, some],
+            all_real=batch.all_real[:, some],
+            carry={name: tensor[:, some] for name, tensor in batch.carry.items()},
+        )
+        logits, _ = model.layers[-1](x[:, some], part)
+        logits = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
+        loss = F.cross_entropy(logits, targets[:, some].flatten(), ignore_index=-1, reduction="sum")
+        total += loss.item()
+    return total
 
 
 @torch.no_grad()
 def _sum_losses(model: Transformer, tokens: Tokens) -> tuple[float, int]:
-    """The scored targets' summed cross-entropy and their number, with no auxiliary loss."""
-    total, count, device = 0.0, 0, next(model.parameters()).device
+    """The summed cross-entropy of the scored targets, and their number."""
+    device = next(model.parameters()).device
     progress = cli.Progress(tokens.length - 1, "tokens")
-    for windows, scored, starts, _ in _batches(tokens, model.seq_len):
+    rows = _rows(tokens)
+    total, count = 0.0, 0
+    while some := list(itertools.islice(rows, max(1, _BATCH // tokens.seq_len))):
+        windows, scored, starts, _ = Sequences.of(some, masked=True)
         batch = model.batch(windows.to(device), scored.to(device))
-        batch.document_starts, x = starts, None
-        for layer in model.layers:
-            x, _ = layer(x, batch)
-        total += dict(batch.reports[model.layers[-1]])["loss"].item()
+        batch.document_starts = starts
+        total += _cross_entropy(model, batch, windows[:, 1:].where(scored, -1).to(device))
         count += int(scored.sum())
         progress.add(min(int(batch.real.sum()), progress.total - progress.done))
     return total, count
 
 
+# --- The command ---------------------------------------------------------------------------------
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__)
-    add, length = parser.add_argument, cli.within(int, 1)
+    add = parser.add_argument
     add("run", type=cli.path, metavar="RUN_OR_CHECKPOINT")
     add("--data", required=True, nargs="+", type=cli.path, metavar="PATH", help="text or tokens")
-    add("--seq-len", type=length, help="(default: the run's, or packed data's own)")
+    add("--seq-len", type=cli.within(int, 1), help="(default: the run's, or packed data's own)")
     add("--token-dtype", choices=["uint16", "uint32"], help="as for train.py")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--json", type=cli.new_file, metavar="FILE", help="write the result there too")
     return parser.parse_args(argv)
 
 
-def _protect_inputs(args: argparse.Namespace, files: list[Path], path: Path) -> None:
+def _protect_inputs(args: argparse.Namespace, path: Path) -> None:
     """Refuse a --json that is, under any name, a file of the data or of the run."""
+    files = [file for each in args.data for file in find_files(each, args.run, tokens=True)[0]]
     inputs = [*files, *(file.with_suffix(".idx") for file in files), *path.iterdir()]
     for folder in {args.run, *(file.parent for file in files)}:
         inputs += [folder / name for name in (*_COMPANIONS, *tokenizing.FILES)]
@@ -84,76 +221,41 @@ def _protect_inputs(args: argparse.Namespace, files: list[Path], path: Path) -> 
         raise UsageError(f"--json would overwrite the input {args.json}: give it another file")
 
 
-def _held_out(path: Path, run: Path) -> list[Path]:
-    """A folder's validation files, or else its test files, or else all of them."""
-    files, _ = find_files(path, run, tokens=True)
-    names = {x: str(x.relative_to(path)).lower() if path in x.parents else "" for x in files}
-    roles = roles_of(names, released=False)
-    val, test = ([x for x in files if roles[x] == role] for role in ("val", "test"))
-    return val or test or files
-
-
-def _find_files(args: argparse.Namespace) -> list[Path]:
-    files = [file for path in args.data for file in _held_out(path, args.run)]
-    refuse_tables(files)
-    owners = {file.resolve(): file for file in sorted(files, key=Path.is_symlink)[::-1]}
-    return [file for file in dict.fromkeys(files) if owners[file.resolve()] == file]
-
-
-def _own_validation(cfg: Config, folder: Path, manifest: dict) -> Tokens | None:
-    """Of a folder that the run has trained on, what it held out of the files there."""
-    cfg = dataclasses.replace(cfg, val_data=None, mix=None)
-    with contextlib.suppress(UsageError):
-        corpus = data.open_corpus(cfg, "", str(folder), Fraction(1), manifest)
-        if corpus.train.fingerprint in manifest["data"].values():
-            return corpus.val
-    return None
-
-
-def _open_data(args: Any, files: list[Path], path: Path, manifest: dict) -> tuple[Tokens, int]:
-    """The tokens, checked against the model as --init-from would, and the length of a window."""
-    cfg = old_config(manifest)
-    cfg.token_dtype, cfg.vocab_size = args.token_dtype, manifest["model"]["vocab_size"]
-    sources = data.open_files(cfg, files)
-    tokenizer = data.choose_tokenizer(cfg, sources, Tokenizer.load(manifest["tokenizer"], path))
-    cfg.seq_len = args.seq_len or sources[0].seq_len or cfg.seq_len
-    is_folder = len(args.data) == 1 and args.data[0].is_dir()
-    own = is_folder and _own_validation(cfg, args.data[0], manifest)
-    if (tokens := own or Tokens(sources, cfg)).length < 2:
-        raise UsageError(f"{files[0]} has {tokens.length} token(s), and a loss needs 2: give more")
-    if cfg.mask_documents and not tokens.marks:
-        tokens.end_of_text = tokenizer.end_of_text
-    if not tokens.sources[0].seq_len:  # no longer than the data, as an import's context may be
-        cfg.seq_len = min(cfg.seq_len, tokens.length - 1 + tokens.packs_itself)
-    return tokens, cfg.seq_len
-
-
 def _evaluate(argv: Sequence[str]) -> None:
     args = _parse(argv)
     with checkpoint.reading(args.run) as path:
-        manifest, files = checkpoint.read_manifest(path), _find_files(args)
+        manifest = checkpoint.read_manifest(path)
         if args.json and args.json.exists():
-            _protect_inputs(args, files, path)
-        tokens, seq_len = _open_data(args, files, path, manifest)
+            _protect_inputs(args, path)
+        history = history_of(manifest, list(map(str, args.data)))
+        files = [file for each in args.data for file in _files_to_score(each, args, history)]
+        tokens = _open_tokens(args, without_links(files), path, manifest, history)
         if manifest.get("probe", {}).get("inputs", [False])[-1]:  # logits alone show no packing
             check_code(path, manifest)
-        model = loading.load_model(path, loading.choose_device(args.device), seq_len)
-    names = [f"{'the end of ' * bool(x.skip)}{x.path.name}" for x in tokens.sources if x.length]
-    cuts = f"; {tokens.n_cut:,} conversations cut" if tokens.windows and tokens.n_cut else ""
-    print(f"evaluating: {errors.listed(names)}{cuts}", file=sys.stderr)
-    if seq_len > (context := longest_context(manifest)):
-        cli.warn(f"the model was trained on {context} tokens at a time, not {seq_len}")
+        model = loading.load_model(path, loading.choose_device(args.device), tokens.seq_len)
+
+    sources = [source for source in tokens.sources if source.length]
+    which = listed(list(map(_describe, sources)))
+    if tokens.windows and tokens.n_cut:
+        which += f"; {tokens.n_cut:,} conversations cut"
+    context = longest_context(manifest)
+    if tokens.seq_len > context:
+        cli.warn(f"the model was trained on {context} tokens at a time, not {tokens.seq_len}")
 
     total, count = _sum_losses(model, tokens)
     if not count:
         raise UsageError(f"{args.data[0]} has no scored token: give data with answers in it")
-    loss, step = total / count, manifest["state"]["step"]
+    loss = total / count
     perplexity = math.exp(min(loss, 700))  # past that it overflows, and JSON has no infinity
-    extent = f"{count:,} tokens in windows of {seq_len}, at step {step}"
-    print(f"loss {loss:.6f}  perplexity {perplexity:.6g}  ({extent})")
+    step = manifest["state"]["step"]
+    print(
+        f"loss {loss:.6f}  perplexity {perplexity:.6g}  "
+        f"({count:,} tokens in windows of {tokens.seq_len}, at step {step}: {which})"
+    )
     if args.json:
-        result = {"loss": loss, "perplexity": perplexity, "tokens": count}
-        cli.write_json(args.json, result | {"seq_len": seq_len, "step": step})
+        data = [{"path": str(x.path), "start": x.skip, "stop": x.skip + x.length} for x in sources]
+        result = {"loss": loss, "perplexity": perplexity, "tokens": count, "data": data}
+        cli.write_json(args.json, result | {"seq_len": tokens.seq_len, "step": step})
 
 
 def main() -> NoReturn:

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import resource
+import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,6 +125,7 @@ def test_nanogpts_meta_pkl_gives_the_alphabet_and_never_runs_code(tmp_path):
         ("docs.jl", b'{"body": "x"}\n{"body": "y"}\n', "tools.prepare"),
         ("docs.txt", b'{"text": "x"}\n{"text": "y"}\n', "tools.prepare"),
         ("array", b'[\n {\n  "text": "x"\n }\n]', "tools.prepare"),
+        ("from_jq", b'{\n  "text": "x"\n}\n{\n  "text": "y"\n}\n', "tools.prepare"),
         ("docs.parquet", b"PAR1", "tools.prepare"),
         ("docs.txt.gz", b"\x1f\x8b", "tools.prepare"),
         ("huge.txt", None, "256 MiB.*tools.prepare"),
@@ -317,6 +319,34 @@ def test_a_token_file_that_changes_under_a_run_is_named(tmp_path, change):
             support.errors.one_line_errors(),
         ):
             windows_of(split, [number], 4)
+
+
+@quick
+def test_a_token_file_may_get_another_inode_number_as_on_fuse(tmp_path):
+    path = write(tmp_path, {"train.bin": bare(range(1000))}) / "train.bin"
+    corpus = opened(path).corpora[0]
+    inode = path.stat().st_ino
+    os.replace(shutil.copy2(path, tmp_path / "copy"), path)
+    assert path.stat().st_ino != inode
+    assert windows_of(corpus.train, [2], 4).tolist() == [[8, 9, 10, 11, 12]]
+    assert windows_of(corpus.val, [0], 4).tolist() == [[900, 901, 902, 903, 904]]
+
+
+@quick
+@pytest.mark.parametrize(
+    ("about", "kind"),
+    [
+        ({"kind": "bytes", "size": 256}, "nanogpt"),
+        ({"kind": "bytes", "size": 256}, "npy"),
+        ({"kind": "characters", "size": 80, "alphabet": ["x"] * 80}, "nanogpt"),
+        (MODELS.about | {"size": 50257}, "nanogpt"),
+    ],
+)
+def test_characters_without_their_alphabet_are_not_taken_for_a_models_tokens(tmp_path, about, kind):
+    alphabet = sorted(set(TEXT))
+    path = write_tokens(tmp_path / "val", kind, [alphabet.index(letter) for letter in TEXT])
+    with pytest.raises(support.errors.UsageError, match=r"names no tokenizer.*meta\.pkl"):
+        opened(path, Tokenizer(about), vocab_size=about["size"])
 
 
 @quick

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -13,7 +15,6 @@ from harness import (
     SCRATCH,
     WITHOUT_DATA,
     Share,
-    assert_same_run,
     plan,
     quick,
     run,
@@ -24,6 +25,9 @@ from harness import (
     words,
     write_tokens,
 )
+from support.config import Config
+from support.data import open_data
+from support.errors import UsageError
 
 
 def bare(out, *flags, ranks=0):
@@ -52,6 +56,21 @@ def folder_of(tmp_path, names):
         ("model.py train.py test_model.py", "abc", "abc"),
         ("input_validation.py main.py", "ab", "ab"),
         ("code.txt prose.txt", "ab", "ab"),
+        ("train-00000-of-00001-3fa1c09b.txt eval-00000-of-00001-9b2e77c0.txt", "a", "b"),
+        ("train.txt dev_matched.txt evaluation.txt held-out.txt chatTest.txt", "a", "bcd"),
+        ("train.txt README.md LICENSE", "a", "a"),
+        ("trainset.txt trainingB.txt devset.txt", "ab", "c"),
+        ("train/a.txt eval/task/train.txt", "a", "b"),
+        ("training_data/wiki.train.txt training_data/wiki.test.txt", "a", "a"),
+        ("emma.txt heldout.txt the_turing_test.txt", "ac", "b"),
+        ("emma.md holdout/persuasion.md", "a", "b"),
+        ("emma.html holdout/persuasion.html", "a", "b"),
+        ("corpus.txt corpus_test.txt dev_matched.txt", "a", "c"),
+        ("emma.txt persuasion.txt train.py", "abc", "abc"),
+        ("train.rs eval.rs main.rs train.sh test/a.rs docs/training.md", "abcdef", "abcdef"),
+        ("train/a.py train/test_a.py test/b.py", "ab", "ab"),
+        ("train.en valid.en test.en", "a", "b"),
+        ("main.py model.py val.txt", "ab", "c"),
     ],
 )
 def test_what_is_held_out(tmp_path, names, trained, validated):
@@ -69,15 +88,105 @@ def test_a_file_keeps_its_split_when_another_is_added_and_an_evaluation_draws_on
     assert {*windows.flatten().tolist()} == {*b"abc"}
 
 
-def test_a_run_that_a_release_began_keeps_its_split(out, tmp_path):
-    data = ["--data", folder_of(tmp_path, "corpus.txt dev.txt test.txt")]
-    as_then = """
-        open_corpus = support.data._open_corpus
-        support.data._open_corpus = lambda cfg, path, _: open_corpus(cfg, path, "full")
-    """
-    run(0, out, data, "--stop-after 2", patch=as_then)
-    assert_same_run(run(0, out, data), run(0, tmp_path / "then", data, patch=as_then))
-    assert checkpoint.read_manifest(checkpoint.latest(out))["data"]["train"].startswith("270 ")
+@quick
+@pytest.mark.parametrize(
+    "names",
+    ["train.txt unseen.txt", "a_train.txt a_test.txt unseen.txt", "train/a.txt unseen/b.txt"],
+)
+def test_a_name_that_says_nothing_beside_train_is_refused_until_it_says_something(tmp_path, names):
+    data = folder_of(tmp_path, names)
+    with pytest.raises(UsageError, match=r"unseen.* names no split"):
+        tokens_of(["--data", data])
+    unseen = next(data.glob("unseen*"))
+    unseen.rename(data / f"val_{unseen.name}")
+    assert [{*split} for split in tokens_of(["--data", data])] == [
+        {ord("a")},
+        {ord("a") + len(names.split()) - 1},
+    ]
+
+
+@quick
+@pytest.mark.parametrize("val", ["data", "data/a.txt", "copy.txt", "link.txt"])
+def test_training_data_does_not_validate_under_any_name(tmp_path, val):
+    data = folder_of(tmp_path, "a.txt")
+    shutil.copy(data / "a.txt", tmp_path / "copy.txt")
+    (tmp_path / "link.txt").symlink_to(data / "a.txt")
+    with pytest.raises(UsageError, match="both trained on and validated on"):
+        tokens_of(["--data", data, "--val-data", tmp_path / val])
+
+
+def opened(path, old=None, base=None, **flags):
+    cfg = Config(data=path and str(path), seq_len=4, **flags)
+    return open_data(cfg, None, old, base)
+
+
+def manifest_of(data):
+    return json.loads(json.dumps(data.record))
+
+
+@quick
+def test_one_source_of_a_mixture_does_not_train_on_what_another_validates_on(tmp_path):
+    data = folder_of(tmp_path, "x/train.txt x/val.txt")
+    mix = f"{data / 'x'}=1,{data / 'x/val.txt'}="
+    with pytest.raises(UsageError, match="both trained on and validated on"):
+        opened(None, mix=f"{mix}1")
+    assert len(opened(None, mix=f"{mix}0").corpora) == 2
+
+
+@quick
+@pytest.mark.parametrize("parent", ["old", "base"])
+def test_a_descendant_does_not_validate_on_what_an_ancestor_trained_on(tmp_path, parent):
+    data = folder_of(tmp_path, "prose/a.txt other.txt books/b.txt")
+    trunk = opened(data / "prose", val_data=str(data / "other.txt"))
+    child = {parent: manifest_of(opened(data / "books", **{parent: manifest_of(trunk)}))}
+    with pytest.raises(UsageError, match=r"has been trained on .*a\.txt"):
+        opened(data / "prose", **child)
+    assert opened(data / "prose", **child, val_data=str(data / "other.txt")).corpora
+
+
+@quick
+def test_a_later_rule_does_not_move_a_recorded_split(tmp_path, monkeypatch):
+    data = folder_of(tmp_path, "a.txt b.txt test.txt")
+    manifest = manifest_of(opened(data))
+    monkeypatch.setattr(support.corpus, "roles_of", lambda names: dict.fromkeys(names, "train"))
+    for name in "roles_in_release_1", "roles_in_release_2":
+        monkeypatch.setattr(support.corpus, name, support.corpus.roles_of)
+    assert manifest_of(opened(data))["data"] != manifest["data"]
+    assert manifest_of(opened(data, manifest)) == manifest
+
+
+@quick
+def test_a_branch_trains_on_what_was_added_to_a_file(tmp_path):
+    data = folder_of(tmp_path, "a.txt")
+    manifest = manifest_of(opened(data))
+    (data / "a.txt").write_text("a" * 100 + "b" * 900)
+    assert opened(data, manifest).corpora[0].train.length == 900
+
+
+def fingerprint(text):
+    tokens = np.frombuffer(text.encode(), "u1").astype("<u4")
+    return f"{len(tokens)} tokens, crc32 {zlib.crc32(tokens):08x}"
+
+
+@quick
+@pytest.mark.parametrize(
+    ("names", "train", "val"),
+    [
+        ("corpus.txt dev.txt test.txt", "a" * 100 + "b" * 100 + "c" * 70, "c" * 30),  # 1.0.0
+        ("a.csv b.txt", "a" * 100 + "b" * 80, "b" * 20),  # 1.0.0
+        ("chatTest.txt train.txt val.txt", "a" * 100 + "b" * 100, "c" * 100),  # 2.0.0
+        ("a.txt heldout.txt x_dev.txt x_test.txt", "a" * 100 + "b" * 100, "c" * 100),  # 2.0.0
+    ],
+    ids=range(4),
+)
+def test_a_run_that_a_release_began_keeps_its_split_and_records_it(tmp_path, names, train, val):
+    data = folder_of(tmp_path, names)
+    then = {"train": fingerprint(train), "val": fingerprint(val)}
+    old = {"data": then, "config": {"data": str(data), "seq_len": 4}}
+    resumed = manifest_of(opened(data, old))
+    assert resumed["data"] == then
+    assert sum(resumed["history"]["trained"].values()) == len(train)
+    assert manifest_of(opened(data, resumed)) == resumed
 
 
 def test_evaluate_counts_only_what_a_run_held_out_of_its_folder(out, tmp_path):

@@ -379,6 +379,7 @@ def test_an_older_folder_serves_its_own_run_and_no_other(out):
     assert "tools.prepare again" in start(0, out, flags).fails().error
     as_then = f"""
         open_data, old = support.settings.open_data, {{"data": {expected["data"]}}}
+        old["config"] = {{"seq_len": 32}}
         support.settings.open_data = lambda *args: open_data(*args[:2], old)
     """
     run(0, out, flags, "--stop-after 1", patch=as_then)

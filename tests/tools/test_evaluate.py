@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import checkpoint
-from harness import MOE, TEXT, calm, contents, metrics, quick, tool, words, write_tokens
+import model
+import support
+from harness import MOE, TEXT, calm, contents, metrics, quick, run, tool, words, write_tokens
 from support.errors import UsageError
 from support.token_files import marked
 from tools import evaluate, sample
@@ -19,20 +21,17 @@ from tools import evaluate, sample
 TOKENS = list(TEXT.encode())
 
 
-def result_of(tmp_path, *flags):
-    evaluate._evaluate(words([calm(2, MOE), "--json", tmp_path / ".result"], *flags))
+def result_of(tmp_path, *flags, of=None):
+    evaluate._evaluate(words([of or calm(2, MOE), "--json", tmp_path / ".result"], *flags))
     return json.loads((tmp_path / ".result").read_text())
 
 
 def mean_loss(tokens, seq_len, scored=None):
     """From the logits, one window at a time."""
-    model, tokens, losses = (
-        sample.load_model(calm(2, MOE), seq_len=seq_len),
-        torch.tensor(tokens),
-        [],
-    )
+    net = sample.load_model(calm(2, MOE), seq_len=seq_len)
+    tokens, losses = torch.tensor(tokens), []
     for inputs, targets in zip(tokens[:-1].split(seq_len), tokens[1:].split(seq_len), strict=True):
-        losses.append(F.cross_entropy(model(inputs[None])[0], targets, reduction="none"))
+        losses.append(F.cross_entropy(net(inputs[None])[0], targets, reduction="none"))
     losses = torch.cat(losses)
     return (losses if scored is None else losses[scored[1:]]).mean().item()
 
@@ -41,6 +40,7 @@ def mean_loss(tokens, seq_len, scored=None):
 @pytest.mark.parametrize(("length", "seq_len"), [(2, 8), (81, 8), (82, 8), (88, 8), (70, 32)])
 def test_every_token_but_the_first_is_scored_once(tmp_path, monkeypatch, length, seq_len):
     monkeypatch.setattr(evaluate, "_BATCH", 24)
+    monkeypatch.setattr(evaluate, "_LOGITS", 259 * 9)
     (tmp_path / "a.txt").write_text(TEXT[:length])
     flags = "" if seq_len == 8 else f"--seq-len {seq_len}"  # 8 is the run's
     result = result_of(tmp_path, ["--data", tmp_path / "a.txt"], flags)
@@ -134,3 +134,84 @@ def test_bad_input_is_refused_by_its_cause(tmp_path):
         with pytest.raises(UsageError, match=cause):
             result_of(tmp_path, ["--data", *flags])
     assert not (tmp_path / ".result").exists()
+
+
+@quick
+def test_the_loss_is_the_cross_entropy_whatever_the_head_trains_on(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text(TEXT[:81])
+    net, expected = sample.load_model(calm(2, MOE)), mean_loss(TOKENS[:81], 8)
+    add_loss = model.Batch.add_loss
+
+    def focal(batch, name, values, *args, **options):
+        add_loss(batch, name, values * (1 - (-values).exp()) ** 2, *args, **options)
+
+    monkeypatch.setattr(model.Batch, "add_loss", focal)
+    monkeypatch.setattr(evaluate.loading, "load_model", lambda *_: net)
+    result = result_of(tmp_path, ["--data", tmp_path / "a.txt"])
+    assert result["loss"] == pytest.approx(expected, rel=1e-9)
+
+
+# --- Only what was not trained on ----------------------------------------------------------------
+
+
+def write_text(path, seed):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(np.random.default_rng(seed).integers(97, 123, 2000, "u1").tobytes())
+    return path
+
+
+def scored(tmp_path, of, *paths):
+    data = result_of(tmp_path, ["--data", *paths], of=of)["data"]
+    return [(os.path.basename(x["path"]), x["start"], x["stop"]) for x in data]
+
+
+def test_a_copied_checkpoint_knows_what_its_ancestors_trained_on(tmp_path):
+    names = "prose/a.txt", "prose/b.txt", "books/c.txt", "other.txt", "tuning.txt"
+    a, _, c, other, tuning = (write_text(tmp_path / x, n) for n, x in enumerate(names))
+    trunk = run(0, tmp_path / "trunk", ["--data", a.parent], "--steps 1")
+    flags = ["--data", c.parent, "--val-data", other, "--branch-from", trunk]
+    branch = run(0, tmp_path / "branch", flags, "--steps 2")
+    tuned = run(0, tmp_path / "tuned", ["--data", tuning, "--init-from", branch], "--steps 1")
+    copy = shutil.copytree(checkpoint.latest(tuned), tmp_path / "copy")
+    for folder in trunk, branch, tuned:
+        shutil.rmtree(folder)
+
+    ends = [("a.txt", 1800, 2000), ("b.txt", 1800, 2000)]
+    assert scored(tmp_path, copy, a.parent) == ends
+    new = write_text(a.with_name("new.txt"), 9)
+    assert scored(tmp_path, copy, a.parent) == ends
+    assert scored(tmp_path, copy, new, c, other) == [("new.txt", 0, 2000), ("other.txt", 0, 2000)]
+    assert scored(tmp_path, copy, a.rename(tmp_path / "moved.txt")) == [("moved.txt", 1800, 2000)]
+    (edited := tmp_path / "edited.txt").write_text("A preface. " + c.read_text())
+    for trained in c.parent, c, edited:
+        with pytest.raises(UsageError, match="was trained on"):
+            scored(tmp_path, copy, trained)
+
+
+@quick
+def test_of_a_checkpoint_without_a_history_the_data_tells_or_it_is_refused(tmp_path, monkeypatch):
+    a = write_text(tmp_path / "prose/a.txt", 0)
+    cfg = support.config.Config(data=str(a.parent), seq_len=8)
+    old = checkpoint.read_manifest(checkpoint.latest(calm(2, MOE)))
+    del old["history"], old["splits"]
+    old["data"] = support.data.open_data(cfg, None).record["data"]
+    old["config"]["data"] = cfg.data
+    net = sample.load_model(calm(2, MOE))
+    monkeypatch.setattr(evaluate.loading, "load_model", lambda *_: net)
+    monkeypatch.setattr(checkpoint, "read_manifest", lambda _: old)
+
+    assert scored(tmp_path, None, a.parent) == scored(tmp_path, None, a) == [("a.txt", 1800, 2000)]
+    write_text(a.with_name("new.txt"), 1)
+    with pytest.raises(UsageError, match="has changed since"):
+        scored(tmp_path, None, a.parent)
+    assert scored(tmp_path, None, write_text(tmp_path / "b.txt", 2)) == [("b.txt", 0, 2000)]
+
+
+@quick
+@pytest.mark.parametrize("has_val_files", [False, True])
+def test_a_prepared_folder_that_the_run_never_saw_counts_whole(tmp_path, has_val_files):
+    write_tokens(tmp_path / "train_00000", "npy", TOKENS[:90])
+    write_tokens(tmp_path / "val_00000", "npy", TOKENS[90:100])
+    record = {"tokenizer": {"kind": "bytes"}, "shards": [], "has_val_files": has_val_files}
+    (tmp_path / "dataset.json").write_text(json.dumps(record))
+    assert result_of(tmp_path, ["--data", tmp_path])["tokens"] == (9 if has_val_files else 99)

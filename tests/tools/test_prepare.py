@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import tracemalloc
 
 import numpy as np
 import pyarrow
@@ -15,6 +16,7 @@ from harness import TEXT, plan, prepare, prepare_here, quick, tokens_of
 from support.config import Config
 from support.data import open_data
 from tools._common import tokenizing
+from tools.prepare import _documents
 
 DOCUMENTS = ["Déjà vu\n", 'a "[quoted]" \\ {brace},\u2028🌍', TEXT * 20, "last"]
 RECORDS = [{"id": [n, None], "text": text} for n, text in enumerate(DOCUMENTS)]
@@ -43,13 +45,16 @@ def test_prepare_streams_documents_into_shards_with_end_of_text_between(tmp_path
     (inputs / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     (inputs / "b.txt").write_text(documents[2], "utf-16", newline="\r\n")
     prepare(tmp_path, [inputs], "--text-key body --shard-tokens 20000").succeeds()
-    expected = [token for text in documents for token in [*bpe.encode(text).ids, 0]]
+    one, two, other = ([*bpe.encode(text).ids, 0] for text in documents)
+    cut = len(one + two) - len(one + two) // 10
     first, second = tokens_of(["--data", tmp_path / "tokens"])
-    assert first + second == expected and len(second) == len(expected) // 10
+    assert first == (one + two)[:cut] + other[: len(first) - cut]
+    assert second == (one + two)[cut:] + other[len(first) - cut :]
+    assert len(second) == len(first + second) // 10
     assert plan(["--data", tmp_path / "tokens"]).shape.vocab_size == 280
     assert np.load(tmp_path / "tokens/train_00001.npy").dtype == np.uint16
     (tmp_path / "tokens/train_00001.npy").unlink()
-    support.token_files._read_record.cache_clear()
+    support.token_files.read_prepared.cache_clear()
     with pytest.raises(support.errors.UsageError, match="train_00001"):
         tokens_of(["--data", tmp_path / "tokens"])
 
@@ -65,6 +70,10 @@ def test_prepare_streams_documents_into_shards_with_end_of_text_between(tmp_path
         ("array.json", json.dumps(RECORDS, indent=1).encode()),
         ("array", json.dumps(RECORDS).encode()),
         ("from_jq.json", "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode()),
+        ("from_jq", "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode()),
+        ("mixed.json", (LINES[0] + "".join(json.dumps(x, indent=2) for x in RECORDS[1:])).encode()),
+        ("strings.json", json.dumps(DOCUMENTS).encode()),
+        ("strings", json.dumps(DOCUMENTS, indent=1).encode()),
         ("docs.parquet", None),
         ("part-0", None),
     ],
@@ -189,3 +198,70 @@ def test_an_interrupted_prepare_leaves_nothing_that_looks_complete(tmp_path, bpe
         assert name == "KILL"
         with pytest.raises(support.errors.UsageError):
             tokens_of(["--data", leftover])
+
+
+def texts_in(path):
+    return (
+        document.record["text"] for document in _documents.Reader([path], None).documents([path])
+    )
+
+
+@quick
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_record_may_be_cut_by_the_end_of_a_block_at_any_place(tmp_path, monkeypatch, indent):
+    records = [{"text": f'é🌍\n"{n}', "more": [True, None, -1.5e-7, {}]} for n in range(4)]
+    (tmp_path / "a.json").write_text(json.dumps(records, indent=indent))
+    for size in range(1, 90):
+        monkeypatch.setattr(support.text_files, "PIECE", size)
+        assert list(texts_in(tmp_path / "a.json")) == [record["text"] for record in records]
+
+
+@quick
+@pytest.mark.parametrize("kind", ["array", "torn", "zeros", "one record"])
+def test_a_huge_input_is_streamed_or_refused_in_little_memory(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(_documents, "_LONGEST_RECORD", 200_000)
+    path, records = tmp_path / "a.json", [{"text": "word " * 800}] * 4000  # 16 MB
+    content, refusal = {
+        "array": (json.dumps(records), None),
+        "torn": ('{"text": "to\n' + "\n".join(map(json.dumps, records)), "line 1: .*not JSON"),
+        "zeros": ("\0" * 16_000_000, "line 1: not UTF-8"),
+        "one record": (json.dumps({"data": records}), "200,000 characters.*JSON Lines"),
+    }[kind]
+    path.write_text(content)
+    tracemalloc.start()
+    try:
+        if refusal:
+            with pytest.raises(support.errors.UsageError, match=refusal):
+                next(texts_in(path))
+        else:
+            assert sum(1 for _ in texts_in(path)) == len(records)
+        assert tracemalloc.get_traced_memory()[1] < 2e6
+    finally:
+        tracemalloc.stop()
+
+
+@quick
+@pytest.mark.parametrize("flags", ["", "--val-tokens 200"])
+def test_each_input_gives_its_part_to_validation_and_an_evaluation_meets_both(tmp_path, bpe, flags):
+    inputs = [tmp_path / "prose.txt", tmp_path / "tickets.txt"]
+    inputs[0].write_text("x" * 2999)
+    inputs[1].write_text("z" * 999)
+    folder = prepare_here(tmp_path, inputs, flags)
+    val = tokens_of(["--data", folder])[1]
+    x, z = bpe.token_to_id("x"), bpe.token_to_id("z")
+    part = 50 if flags else 100
+    assert val == [x] * (3 * part - 1) + [0] + [z] * (part - 1) + [0]
+    assert plan("--seq-len 4", ["--data", folder]).data.corpora[0].val.is_spread
+
+
+@quick
+def test_the_hubs_names_split_its_files_and_no_input_validates_itself(tmp_path, bpe):
+    (hub := tmp_path / "hub/data").mkdir(parents=True)
+    names = {"train-00000-of-00001-3fa1c09b": "apple", "eval-00000-of-00001-9b2e77c0": "lemon"}
+    for name, word in names.items():
+        table = pyarrow.Table.from_pylist([{"text": word}] * 3)
+        pyarrow.parquet.write_table(table, file := hub / f"{name}.parquet")
+    prepare_here(tmp_path, [hub.parent])
+    assert documents_of(tmp_path, bpe) == [["apple"] * 3, ["lemon"] * 3]
+    with pytest.raises(support.errors.UsageError, match="both trained on and validated on"):
+        prepare_here(tmp_path, [file, "--val-data", file], out="again")

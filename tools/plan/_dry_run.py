@@ -21,7 +21,8 @@ import parallel
 import train
 from model import ModelConfig
 from support.config import Config
-from support.data import Corpus, Data
+from support.corpus import Corpus
+from support.data import Data
 from support.hardware import groups_of_a_step
 from support.loader import Sequences
 from support.outline import outline
@@ -79,7 +80,7 @@ class _NoData(Data):
 
 def _no_data(cfg: Config, shape: ModelConfig) -> Data:
     zeros = np.zeros(cfg.seq_len + 1, "u1")
-    nothing = Tokens([Source(Path(), zeros.dtype, len(zeros), content=zeros)], cfg)
+    nothing = Tokens([Source(Path(), zeros.dtype, len(zeros), content=zeros)], cfg.seq_len)
     return _NoData([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN, False, shape.vocab_size)
 
 

@@ -9,17 +9,19 @@ assistant's answers.
 import argparse
 import itertools
 import json
+import math
 import os
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
+from support.data_files import find_files, names_within
 from support.errors import UsageError
-from support.splits import find_splits
+from support.splits import Files, choose_files, describe_split, roles_of
 from support.tokenizer import Tokenizer
 from support.windows import check_cuts
 from tools._common import cli, tokenizing
@@ -27,53 +29,17 @@ from tools.prepare import _conversations
 from tools.prepare._documents import Document, Reader
 from tools.prepare._encoders import ChatEncoder, Encoder, TextEncoder
 
-_MAX_SEQ_LEN = 1 << 24
+_MOST_GROUPS = 1000  # of more input files than this, neighbours share their shards
 _PROMPTS = ("prompt", "instruction", "input", "question", "query", "problem")  # usual field names
 
-
-def _warn_of_dropped_prompt(first: Document, key: str) -> None:
-    """Reading one field of a question and answer record would train on answers alone."""
-    record = first.record or {}
-    content = _conversations.decoded(record.get(key))
-    for name in filter(record.get, _PROMPTS):  # often a copy of text that `content` has too
-        if content and name != key and repr(record[name])[1:-1] not in repr(content):
-            remedy = f"for both, give no --text-key, and name the fields {_conversations.FORMATS}"
-            return cli.warn(f"{first.place}: only {key!r} is read, and not {name!r}; {remedy}")
-
-
-def _choose_encoder(args: argparse.Namespace, tokenizer: Tokenizer, first: Document) -> Encoder:
-    """The first document decides whether the input is plain text or chat data."""
-    record, key = first.record or {}, args.text_key
-    dtype = "<u2" if tokenizer.about["size"] <= 1 << 16 else "<u4"
-    if key is None and _conversations.is_conversation(record):
-        return ChatEncoder(tokenizer, None, dtype, args.seq_len)
-    key = key or "text"
-    if args.text_key and first.record is None:
-        cli.warn(f"{first.place} is read as plain text, so --text-key has no effect on it")
-    _warn_of_dropped_prompt(first, key)
-    if _conversations.holds_messages(record.get(key)):
-        return ChatEncoder(tokenizer, key, dtype, args.seq_len)
-    if args.seq_len:
-        remedy = f"leave it out, or name the fields {_conversations.FORMATS} and give no --text-key"
-        raise UsageError(f"--seq-len packs conversations, and {first.place} is text: {remedy}")
-    return TextEncoder(tokenizer, key, dtype)
-
-
-def _map(stream: Path, span: range, dtype: np.dtype) -> Any:
-    return np.memmap(stream, dtype, "r", span.start * dtype.itemsize, len(span))
-
-
-def _carve(stream: Path, shards: dict[str, range], dtype: np.dtype) -> None:
-    """Move the stream into .npy files from its end, so that the disk never holds it twice."""
-    for name, span in reversed(shards.items()):
-        np.save(stream.with_name(name), _map(stream, span, dtype))
-        os.truncate(stream, span.start * dtype.itemsize)
-    os.remove(stream)
+Spans = dict[str, list[range]]  # for "train" and "val", their places in the stream of all tokens
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = cli.Parser(description=__doc__)
-    add, count, length = parser.add_argument, cli.within(int, 1), cli.within(int, 2, 2**24 + 1)
+    add = parser.add_argument
+    count = cli.within(int, 1)
+    length = cli.within(int, 2, 2**24 + 1)
     add("inputs", nargs="+", type=cli.path, metavar="INPUT", help="files or folders")
     add("--tokenizer", required=True, type=os.path.expanduser, help="a hub name, a path or a run")
     add("--out", required=True, type=cli.path, help="the folder to create")
@@ -86,82 +52,216 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _find_inputs(args: argparse.Namespace) -> tuple[list[Path], list[Path], list[str]]:
+    """The training files, the validation files if there are any, and lines that say so."""
+    everything = []
+
+    def named(paths: list[Path]) -> Files:
+        names: dict[Path, str] = {}
+        for path in paths:
+            files, all_files = find_files(path, args.out, tokens=False)
+            everything.extend(all_files)
+            top = path.parent if len(paths) > 1 else path  # one input's own name says nothing
+            names |= names_within(top, files)
+        return Files(names, roles_of(names.values()))
+
+    train, val = choose_files(named(args.inputs), named([args.val_data] if args.val_data else []))
+    both = {file.resolve() for file in train} & {file.resolve() for file in val}
+    if both:
+        raise UsageError(
+            f"{min(both)} would be both trained on and validated on: validate on other data, "
+            "or on none that you name, so that the last 10% are held out"
+        )
+    return train, val, describe_split(train, val, everything)
+
+
 def _find_tokenizer(name: str, end_of_text: str | None) -> Tokenizer:
     tokenizer = tokenizing.find(name)
     if tokenizer.about["kind"] != "huggingface":
         raise UsageError(f"{name} reads {tokenizer}: give train.py such data as it is")
-    if end_of_text:
-        tokenizer.about["end_of_text"] = tokenizing.parse(tokenizer).token_to_id(end_of_text)
-        if tokenizer.about["end_of_text"] is None:
-            raise UsageError(f"{tokenizer} has no token {end_of_text!r}: change --end-of-text")
-    return tokenizer
+    if not end_of_text:
+        return tokenizer
+    token = tokenizing.parse(tokenizer).token_to_id(end_of_text)
+    if token is None:
+        raise UsageError(f"{tokenizer} has no token {end_of_text!r}: change --end-of-text")
+    return tokenizer._replace(about=tokenizer.about | {"end_of_text": token})
 
 
-def _choose_spans(args: Any, encoder: Encoder, cut: int, count: int, val_files: bool) -> dict:
-    """Each split's range in the stream, in which the training files' tokens end at `cut`."""
-    if not val_files:
-        cut = encoder.boundary(count - (args.val_tokens or min(count // 10, 10**7)))
-    elif args.val_tokens:
-        count = encoder.boundary(min(count, cut + args.val_tokens))
-    if not 0 < cut < count:
-        empty, change = ("training", "lower") if cut <= 0 else ("validation", "raise")
-        remedy = "add data"
-        if args.val_tokens and count and not (val_files and cut <= 0):
-            remedy += f", or {change} --val-tokens"
-        if args.seq_len:
-            remedy += ", or lower --seq-len"
-        raise UsageError(f"the tokens are too few to split, with none for {empty}: {remedy}")
-    return {"train": range(cut), "val": range(cut, count)}
+def _warn_of_dropped_prompt(first: Document, key: str) -> None:
+    """Reading one field of a question and answer record would train on answers alone."""
+    record = first.record or {}
+    content = _conversations.decoded(record.get(key))
+    prompts = [name for name in _PROMPTS if name != key and record.get(name)]
+    # A prompt is often a copy of text that the content has too.
+    dropped = [name for name in prompts if repr(record[name])[1:-1] not in repr(content)]
+    if content and dropped:
+        cli.warn(
+            f"{first.place}: only {key!r} is read, and not {dropped[0]!r}; "
+            f"for both, give no --text-key, and name the fields {_conversations.FORMATS}"
+        )
+
+
+def _choose_encoder(args: argparse.Namespace, tokenizer: Tokenizer, first: Document) -> Encoder:
+    """The first document decides whether the input is plain text or chat data."""
+    record = first.record or {}
+    dtype = "<u2" if tokenizer.about["size"] <= 1 << 16 else "<u4"
+    if args.text_key is None and _conversations.is_conversation(record):
+        return ChatEncoder(tokenizer, None, dtype, args.seq_len)
+    if args.text_key and first.record is None:
+        cli.warn(f"{first.place} is read as plain text, so --text-key has no effect on it")
+    key = args.text_key or "text"
+    _warn_of_dropped_prompt(first, key)
+    if _conversations.holds_messages(record.get(key)):
+        return ChatEncoder(tokenizer, key, dtype, args.seq_len)
+    if args.seq_len:
+        raise UsageError(
+            f"--seq-len packs conversations, and {first.place} is text: leave it out, "
+            f"or name the fields {_conversations.FORMATS} and give no --text-key"
+        )
+    return TextEncoder(tokenizer, key, dtype)
+
+
+def _group(train: list[Path], val: list[Path]) -> list[list[Path]]:
+    """The files that are tokenized together: the two splits, or else each file by itself, since
+    each then gives its end to validation."""
+    if val:
+        return [train, val]
+    size = math.ceil(len(train) / _MOST_GROUPS)
+    return [train[first : first + size] for first in range(0, len(train), size)]
+
+
+def _first_document(groups: list[Iterator[Document]]) -> Document | None:
+    """It is put back, as a pipe cannot be read twice."""
+    for number, documents in enumerate(groups):
+        if first := next(documents, None):
+            groups[number] = itertools.chain([first], documents)
+            return first
+    return None
+
+
+def _write_stream(
+    stream: Path, groups: list[Iterator[Document]], encoder: Encoder, reader: Reader
+) -> list[range]:
+    """Write all tokens to one file. Returns each group's place in it."""
+    progress = cli.Progress(0, "tokens")
+    places = []
+    with open(stream, "wb") as file:
+        for documents in groups:
+            start = progress.done
+            for tokens in encoder.tokenize(documents):
+                file.write(tokens.tobytes())
+                progress.add(len(tokens), min(reader.share, 0.99))
+            places.append(range(start, progress.done))
+    progress.add(0, share=1.0)
+    return places
+
+
+def _hold_out_ends(places: list[range], encoder: Encoder, val_tokens: int | None) -> Spans:
+    """Each group gives its part of the validation tokens from its end. Conversations are not
+    divided, so one that gives more than its part leaves less for the next to give."""
+    total = places[-1].stop
+    wanted = val_tokens or min(total // 10, 10**7)
+    spans: Spans = {"train": [], "val": []}
+    taken = 0
+    for place in places:
+        owed = max(0, wanted * place.stop // max(1, total) - taken)
+        cut = max(place.start, encoder.boundary(place.stop - owed))
+        spans["train"].append(range(place.start, cut))
+        spans["val"].append(range(cut, place.stop))
+        taken += place.stop - cut
+    return spans
+
+
+def _choose_spans(
+    args: argparse.Namespace, encoder: Encoder, places: list[range], has_val_files: bool
+) -> Spans:
+    if has_val_files:
+        train, val = places
+        if args.val_tokens:
+            val = range(val.start, encoder.boundary(min(val.stop, val.start + args.val_tokens)))
+        spans = {"train": [train], "val": [val]}
+    else:
+        spans = _hold_out_ends(places, encoder, args.val_tokens)
+
+    remedy = "add data, or lower --seq-len" if args.seq_len else "add data"
+    if not any(spans["train"]):
+        if args.val_tokens and not has_val_files:
+            remedy += ", or lower --val-tokens"
+        raise UsageError(f"the tokens are too few to split, with none for training: {remedy}")
+    if not any(spans["val"]):
+        if args.val_tokens:
+            remedy += ", or raise --val-tokens"
+        raise UsageError(f"the tokens are too few to split, with none for validation: {remedy}")
+    return spans
+
+
+def _name_shards(spans: Spans, size: int) -> dict[str, range]:
+    shards = {}
+    for split, some in spans.items():
+        pieces = [span[at : at + size] for span in some for at in range(0, len(span), size)]
+        for number, piece in enumerate(pieces):
+            shards[f"{split}_{number:05d}.npy"] = piece
+    return shards
+
+
+def _map(stream: Path, span: range, dtype: np.dtype) -> np.memmap:
+    return np.memmap(stream, dtype, "r", span.start * dtype.itemsize, len(span))
+
+
+def _carve(stream: Path, shards: dict[str, range], dtype: np.dtype) -> None:
+    """Move the stream into .npy files from its end, so that the disk never holds it twice."""
+    for name in sorted(shards, key=lambda name: -shards[name].start):
+        np.save(stream.with_name(name), _map(stream, shards[name], dtype))
+        os.truncate(stream, shards[name].start * dtype.itemsize)
+    os.remove(stream)
 
 
 def _prepare(argv: Sequence[str]) -> None:
     args = _parse(argv)
-    train, val, notes = find_splits(args.inputs, args.val_data, args.out, False, released=False)
+    train, val, notes = _find_inputs(args)
     reader = Reader(train + val, args.text_key)
+    groups = [reader.documents(files) for files in _group(train, val)]
     with cli.new_folder(args.out) as folder:
         tokenizer = _find_tokenizer(args.tokenizer, args.end_of_text)
-        documents = reader.documents(train)
-        if not (first := next(documents, None)):
+        first = _first_document(groups)
+        if first is None:
             raise UsageError(f"{train[0]} has no records: give a file that has some")
         encoder = _choose_encoder(args, tokenizer, first)
         if len(train + val) > 1 or args.inputs[0].is_dir():
             print(*notes, sep="\n", flush=True)
 
-        partial = folder / "tokens.partial"
-        progress, ends = cli.Progress(0, "tokens"), []
-        with open(partial, "wb") as file:
-            for split in itertools.chain([first], documents), reader.documents(val):
-                for tokens in encoder.tokenize(split):
-                    file.write(tokens.tobytes())
-                    progress.add(len(tokens), min(reader.share, 0.99))
-                ends.append(progress.done)
-        progress.add(0, share=1.0)
+        stream = folder / "tokens.partial"
+        places = _write_stream(stream, groups, encoder, reader)
         if isinstance(encoder, ChatEncoder) and args.seq_len:
             check_cuts(args.inputs[0], np.array(encoder.lengths), args.seq_len)
         for line in encoder.report():
             print(line)
 
-        spans = _choose_spans(args, encoder, ends[0], ends[1], bool(val))
+        spans = _choose_spans(args, encoder, places, has_val_files=bool(val))
         window = args.seq_len or 1
-        size = max(1, args.shard_tokens // window) * window
-        shards = {
-            f"{split}_{number:05d}.npy": span[start : start + size]
-            for split, span in spans.items()
-            for number, start in enumerate(range(0, len(span), size))
-        }
+        shards = _name_shards(spans, max(1, args.shard_tokens // window) * window)
         for name, content in tokenizer.files.items():
             (folder / name).write_bytes(content)
+        about = tokenizer.about
         if not args.end_of_text:
-            tokenizer.about["end_of_text"] = encoder.end_of_text
-        # The list of shards is written first, so that train.py refuses a folder that lacks one.
-        dataset = {"tokenizer": tokenizer.about, "shards": list(shards), "seq_len": args.seq_len}
-        dataset["checksums"] = {
-            x: zlib.crc32(_map(partial, shards[x], encoder.dtype)) for x in shards
+            about = about | {"end_of_text": encoder.end_of_text}
+        checksums = {x: zlib.crc32(_map(stream, shards[x], encoder.dtype).data) for x in shards}
+        dataset = {
+            "tokenizer": about,
+            "shards": list(shards),
+            "seq_len": args.seq_len,
+            "has_val_files": bool(val),
+            "checksums": checksums,
         }
+        # The list of shards is written first, so that train.py refuses a folder that lacks one.
         (folder / "dataset.json").write_text(json.dumps(dataset, indent=1))
-        _carve(partial, shards, encoder.dtype)
-    sizes = f"{len(spans['train']):,} training and {len(spans['val']):,} validation tokens"
-    print(f"{sizes}; use --data {args.out}" + (f" --seq-len {window}" if args.seq_len else ""))
+        _carve(stream, shards, encoder.dtype)
+
+    n_train, n_val = (sum(map(len, some)) for some in spans.values())
+    flags = f"--data {args.out}"
+    if args.seq_len:
+        flags += f" --seq-len {args.seq_len}"
+    print(f"{n_train:,} training and {n_val:,} validation tokens; use {flags}")
 
 
 def main() -> NoReturn:

@@ -10,20 +10,22 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from checkpoint import Manifest
 from support.errors import UsageError
-from support.text_files import container, decode, is_records
+from support.text_files import PIECE, container, decode, is_records, refuse_table
 from support.token_files import is_tokens
 from tools._common.cli import first_words, need
 from tools.prepare._conversations import FIELDS, FORMATS, format_of
 
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")  # `cat` leaves BOMs in the middle
+_VALUE = re.compile(r"[^\s,\[\]\ufeff]")  # its first character; `cat` leaves BOMs between records
+_LONGEST_RECORD = 1 << 25  # characters
 
 
 class Document(NamedTuple):
     """Either one record of a JSON or Parquet file, or a whole text file as blocks of text."""
 
     place: str  # for error messages: the file, and the line or row
-    record: dict[str, Any] | None = None
+    record: Manifest | None = None
     blocks: Iterable[str] = ()
 
 
@@ -46,29 +48,78 @@ def _from_arrow(value: Any, kind: Any) -> Any:
     return value
 
 
-def _json_records(path: Path, blocks: Iterator[str], head: str) -> Iterator[Document]:
-    """JSON Lines are read a block of lines at a time. An array, or objects that are spread over
-    several lines, are read whole."""
-    is_lines = re.match(r"\s*\{.*\}\s*?$", head, re.MULTILINE)
-    decode_one, line, open_arrays = json.JSONDecoder().raw_decode, 1, 0
-    for text in blocks if is_lines else ["".join(blocks)]:
-        end = 0
-        while gap := _BETWEEN_RECORDS.match(text, end):
-            line += gap[0].count("\n")
-            open_arrays += gap[0].count("[") - gap[0].count("]")
-            if gap.end() == len(text):
-                break
-            try:
-                record, end = decode_one(text, gap.end())
-            except (ValueError, RecursionError) as error:
-                problem = f"this record is not JSON ({getattr(error, 'msg', 'nested or huge')})"
-                raise UsageError(f"{path}, line {line}: {problem}; fix it or remove it") from None
+class _JsonReader:
+    """Streams JSON values, which may be one to a line, spread over lines, or in an array."""
+
+    def __init__(self, path: Path, blocks: Iterator[str]) -> None:
+        self._path = path
+        self._blocks = blocks
+        self._decode = json.JSONDecoder().raw_decode
+        self._text = ""
+        self._at = 0  # where the part of the text begins that is not yet parsed
+        self._line = 1
+        self._open_arrays = 0
+
+    def documents(self, key: str) -> Iterator[Document]:
+        while self._skip_to_value():
+            place = f"{self._path}, line {self._line}"
+            record = self._parse_value(place)
+            if isinstance(record, str) and self._open_arrays:
+                record = {key: record}
             if not isinstance(record, dict):
-                raise UsageError(f'{path}, line {line}: a record must be like {{"text": "..."}}')
-            yield Document(f"{path}, line {line}", record)
-            line += text.count("\n", gap.end(), end)
-    if open_arrays:
-        raise UsageError(f"{path} is truncated or damaged (its [ and ] do not pair): get it again")
+                raise UsageError(f'{place}: a record must be like {{"text": "..."}}')
+            yield Document(place, record)
+        if self._open_arrays:
+            raise UsageError(
+                f"{self._path} is truncated or damaged (its [ and ] do not pair): get it again"
+            )
+
+    def _read_more(self) -> bool:
+        """Double the unparsed text, so that a long record is not tried too often. False at the
+        end of the file."""
+        rest = self._text[self._at :]
+        more = list(itertools.islice(self._blocks, 1 + len(rest) // PIECE))
+        self._text = "".join([rest, *more])
+        self._at = 0
+        return bool(more)
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _skip_to_value(self) -> bool:
+        """False if there is no further value."""
+        while True:
+            value = _VALUE.search(self._text, self._at)
+            gap = self._text[self._at : value.start() if value else None]
+            self._open_arrays += gap.count("[") - gap.count("]")
+            self._advance(self._at + len(gap))
+            if value or not self._read_more():
+                return bool(value)
+
+    def _parse_value(self, place: str) -> object:
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # An error in the last line so far may only mean that the record goes on.
+                is_final = self._text.find("\n", error.pos) >= 0
+                if not is_final and len(self._text) - self._at >= _LONGEST_RECORD:
+                    raise UsageError(
+                        f"{place}: this record is broken, or over the limit of {_LONGEST_RECORD:,} "
+                        "characters; save the data as JSON Lines, with one document to a line"
+                    ) from None
+                if is_final or not self._read_more():
+                    raise UsageError(
+                        f"{place}: this record is not JSON ({error.msg}); fix it or remove it"
+                    ) from None
+            except (ValueError, RecursionError):
+                raise UsageError(
+                    f"{place}: this record is nested too deeply, or has a huge number; remove it"
+                ) from None
+            else:
+                self._advance(end)
+                return value
 
 
 class Reader:
@@ -77,11 +128,13 @@ class Reader:
     def __init__(self, files: list[Path], key: str | None) -> None:
         for file in files:  # refuse a file by its name now, and not after hours of work
             container(file, b"")
+            refuse_table(file)
             if is_tokens(file):
                 raise UsageError(f"{file} holds tokens already: give it to train.py as --data")
         self._key = key or "text"
         self._total = sum(file.stat().st_size for file in files) or 1
-        self._done, self.share = 0, 0.0  # the bytes of earlier files, and the part of all bytes
+        self._done = 0  # the bytes of earlier files
+        self.share = 0.0  # of all bytes, how many are read
 
     def documents(self, files: list[Path]) -> Iterator[Document]:
         for path in files:
@@ -98,22 +151,25 @@ class Reader:
         head = next(blocks, "")
         blocks = itertools.chain([head], blocks)
         if is_records(path, head, (self._key, "conversations", "prompt", "instruction")):
-            yield from _json_records(path, blocks, head)
+            yield from _JsonReader(path, blocks).documents(self._key)
         else:
             yield Document(str(path), blocks=blocks)
 
-    def _blocks(self, path: Path, file: io.BufferedReader, packed: bool) -> Iterator[str]:
-        stream: Any = gzip.GzipFile(fileobj=file) if packed else file
+    def _blocks(self, path: Path, file: io.BufferedReader, is_gzip: bool) -> Iterator[str]:
+        stream = gzip.GzipFile(fileobj=file) if is_gzip else file
         try:
             for block in decode(path, stream):
-                self.share = (self._done + file.tell()) / self._total if file.seekable() else 0
+                if file.seekable():
+                    self.share = (self._done + file.tell()) / self._total
                 yield block
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise UsageError(f"{path} is truncated or damaged ({error}): get it again") from None
 
     def _rows(self, path: Path) -> Iterator[Document]:
-        arrow, parquet = need("pyarrow"), need("pyarrow.parquet")
-        size, number = path.stat().st_size, 0
+        arrow = need("pyarrow")
+        parquet = need("pyarrow.parquet")
+        size = path.stat().st_size
+        number = 0
         try:
             table = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
             kinds = {column.name: column.type for column in table.schema_arrow}
@@ -127,21 +183,28 @@ class Reader:
                     # Other columns can be large, so they are not loaded. `...` stands for them.
                     yield Document(f"{path}, row {number}", dict.fromkeys(kinds, ...) | record)
         except (arrow.ArrowException, OSError, ValueError) as error:
-            problem = f"{path} is not whole Parquet ({first_words(error)})"
-            raise UsageError(f"{problem}: get it again") from None
+            raise UsageError(
+                f"{path} is not whole Parquet ({first_words(error)}): get it again"
+            ) from None
 
 
 def text_of(document: Document, key: str) -> str:
     """The text that a record has under `key`."""
     record = document.record or {}
-    if isinstance(value := record.get(key), str):
+    value = record.get(key)
+    if isinstance(value, str):
         return whole_characters(value)
     if key in record:
-        shown = json.dumps(value, default=repr)[:40]
-        problem = f"the value of {key!r} is {shown}, which is not text; fix or remove the record"
-    elif format_of(record):
-        problem = "this is a conversation, and chat and text are prepared apart; move it away"
-    else:
-        problem = f"there is no {key!r} among {list(record)[:20]}; for plain text, name its field"
-        problem += f" with --text-key; for chat data, rename the fields to {FORMATS}"
-    raise UsageError(f"{document.place}: {problem}")
+        raise UsageError(
+            f"{document.place}: the value of {key!r} is {json.dumps(value, default=repr)[:40]}, "
+            "which is not text; fix or remove the record"
+        )
+    if format_of(record):
+        raise UsageError(
+            f"{document.place}: this is a conversation, and chat and text are prepared apart; "
+            "move it away"
+        )
+    raise UsageError(
+        f"{document.place}: there is no {key!r} among {list(record)[:20]}; for plain text, "
+        f"name its field with --text-key; for chat data, rename the fields to {FORMATS}"
+    )

@@ -1,0 +1,70 @@
+"""How runs of formats 1 to 4 split their data, which they did not record.
+
+These are the rules of releases 1.0.0 and 2.0.0, and they must never change. A new run follows
+support/splits.py, and records the outcome."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from support.data_files import is_named
+from support.splits import Roles
+
+_WORDS_1 = {"train": "train|training", "val": "val|valid|validation", "test": "test"}
+_WORDS_2 = _WORDS_1 | {"val": "val|valid|validation|dev|eval", "test": "test|testing"}
+_AS_A_WORD = "(?<![a-z])({})(?![a-z])"
+_AS_THE_NAME = r"^({})(set|data|split|of|[^a-z.])*(\.|$)"
+_CODE = (
+    r".*\.(py[iwx]?|ipynb|[ch](pp|xx|c|s|h)?|cuh?|[cm]?[jt]sx?|java|kt|scala|go|rs|rb|php|pl"
+    r"|lua|r|mm?|ml|swift|zig|dart|exs?|erl|sql|(ba|z)?sh|css|vue|toml|ya?ml|cfg|ini|cmake)"
+)
+
+
+def _said(parts: Iterable[str], words: dict[str, str], form: str = _AS_A_WORD) -> str:
+    """The first split that any of these parts of a path names, or nothing."""
+    for part in parts:
+        for role, pattern in words.items():
+            if re.search(form.format(pattern), part.lower()):
+                return role
+    return ""
+
+
+def _by_any_word(parts: dict[str, list[str]]) -> Roles:
+    has_train = any(_said(its, _WORDS_1) == "train" for its in parts.values())
+    words = _WORDS_1 if has_train else {"val": _WORDS_1["val"]}
+    return {name: _said(its, words) or "train" for name, its in parts.items()}
+
+
+def roles_in_release_1(names: Collection[str]) -> Roles:
+    return _by_any_word({name: [name] for name in names})
+
+
+def roles_in_release_2(names: Collection[str]) -> Roles:
+    n_code = sum(is_named(name, _CODE) for name in names)
+    has_train_folder = any(name.lower().startswith("train/") for name in names)
+    parts = {}
+    for name in names:
+        parts[name] = name.split("/")[::-1]  # the innermost counts first
+        is_code = is_named(name, _CODE)
+        if is_code or 2 * n_code >= len(names):  # only the top may tell
+            top = parts[name][-1:]
+            tells = has_train_folder if "/" in name else not is_code
+            parts[name] = top if tells and _said(top, _WORDS_2, _AS_THE_NAME) else []
+
+    # Twins, such as a_train.txt and a_test.txt, differ only in the word for their split.
+    any_split = _AS_A_WORD.format("|".join(_WORDS_2.values()))
+    stems = {name: re.sub(f"{any_split}|[^a-z]", "", name.lower()) for name in names}
+    kinds = {(stems[name], _said(parts[name], _WORDS_2)) for name in names}
+    n_twins = Counter(stem for stem, _ in kinds)
+    roles = _by_any_word(parts)
+    for name in names:
+        role = _said(parts[name], _WORDS_2, _AS_THE_NAME)
+        if not role and n_twins[stems[name]] > 1:
+            role = _said(parts[name], _WORDS_2)
+        roles[name] = role or roles[name]
+    return roles
+
+
+def length_in(fingerprint: str) -> int:
+    """These formats have a split's number of tokens nowhere else."""
+    return int(fingerprint.split()[0])
