@@ -13,6 +13,7 @@ import torch
 
 import checkpoint
 import parallel
+from support import errors
 
 
 def _code_of(things: Iterable[object]) -> set[CodeType]:
@@ -23,6 +24,7 @@ def _code_of(things: Iterable[object]) -> set[CodeType]:
 _PASS_CALLS_ON = (
     parallel.__file__,
     checkpoint.__file__,
+    errors.__file__,
     contextlib.__file__,
     threading.__file__,
     str(Path(torch.__file__).parent),
