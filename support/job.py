@@ -17,7 +17,7 @@ from support.console import Console, opening_lines, what_goes_on
 from support.errors import RunError
 from support.flags import parse_flags
 from support.manifests import new_origin, origin_of
-from support.probe import SOURCE, check_code
+from support.probe import SOURCE, check_code, is_same_source
 from support.settings import resolve
 from support.watchdog import Watchdog, _lateness
 
@@ -81,6 +81,8 @@ class Job:
         self._finished = status["step"] if status.get("state") == "finished" else self._finished
         same_run.check_same_run(path, manifest, self._record, {}, self._finished)
         check_code(path, manifest)
+        if not is_same_source(path, manifest):
+            self._notes.append(f"changed model.py, from {path / 'model.py'}")
         self._resumed, self._old = path, manifest
         self._record["origin"] = origin_of(manifest)
 

@@ -1,15 +1,21 @@
-"""manifests."""
+"""What a checkpoint's manifest says about its run: the model's shape, the settings and the origin.
+
+A manifest may be of any release, or of code with a user's own fields. What it lacks has its
+default."""
 
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
 
 import checkpoint
 from checkpoint import Manifest
 from model import ModelConfig
 from support.config import FIELDS, Config
 from support.errors import UsageError
+
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(ModelConfig)}
+# Even at its default, each of these says how trained weights are used.
+_NEVER_OFF = {"tie_embeddings", "n_expert", "moe_top_k", "moe_every", "moe_norm_gates"}
 
 
 def newest_manifest(folder: str | None) -> Manifest:
@@ -23,12 +29,38 @@ def newest_manifest(folder: str | None) -> Manifest:
 _newest = newest_manifest  # its earlier name, until its callers have switched
 
 
+# --- The model -----------------------------------------------------------------------------------
+
+
 def read_shape(manifest: Manifest) -> ModelConfig:
-    """A field that the checkpoint lacks has its default. JSON has made lists of any tuples."""
-    if unknown := manifest["model"].keys() - {f.name for f in dataclasses.fields(ModelConfig)}:
-        raise UsageError(f"ModelConfig lacks {min(unknown)}: use the checkpoint's model.py")
-    fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in manifest["model"].items()}
+    """The checkpoint's shape. A field that ModelConfig no longer has is left out if the run did not
+    use it. The probe says so, and where it is of format 4, its numbers will tell."""
+    stored = manifest["model"]
+    in_use = manifest["probe"].get("fields_in_use", []) if "probe" in manifest else stored
+    for name in in_use:
+        if name not in _DEFAULTS:
+            raise UsageError(
+                f"the checkpoint was trained with {name} = {stored[name]}, which ModelConfig "
+                "lacks: use the model.py that wrote it"
+            )
+    fields: Manifest = {}
+    for name in stored.keys() & _DEFAULTS.keys():
+        value = stored[name]
+        fields[name] = tuple(value) if isinstance(value, list) else value  # JSON has no tuples
     return ModelConfig(**fields)
+
+
+def fields_in_use(shape: ModelConfig) -> list[str]:
+    """Those that are not at their defaults."""
+    return [name for name, default in _DEFAULTS.items() if getattr(shape, name) != default]
+
+
+def fields_left_off(shape: ModelConfig) -> set[str]:
+    """The features that this model does not use, and that a fine-tune of it may switch on."""
+    return _DEFAULTS.keys() - fields_in_use(shape) - _NEVER_OFF
+
+
+# --- The run -------------------------------------------------------------------------------------
 
 
 def old_config(manifest: Manifest) -> Config:
@@ -36,18 +68,24 @@ def old_config(manifest: Manifest) -> Config:
     return Config(**{name: value for name, value in manifest["config"].items() if name in FIELDS})
 
 
-def origin_of(manifest: Manifest) -> dict[str, Any]:
+def origin_of(manifest: Manifest) -> Manifest:
     """By flag, the checkpoint that a run began from. Format 1 has only the flag itself."""
+    if "origin" in manifest:
+        return manifest["origin"]
     named = manifest["config"].get("init_from")
-    return manifest.get("origin", {"init_from": {"path": os.path.realpath(named)}} if named else {})
+    return {"init_from": {"path": os.path.realpath(named)}} if named else {}
 
 
-def new_origin(cfg: Config, manifest: Manifest) -> dict[str, Any]:
-    """A branch also has its trunk's. An export gives back what the first of the line came with."""
-    flag, old = "branch_from" if cfg.branch_from else "init_from", origin_of(manifest)
-    record = {"path": os.path.realpath(getattr(cfg, flag)), "crc32": manifest["crc32"]}
-    passed_on = {"context": longest_context(manifest), "imported": old.get("imported", {})}
-    return (old if cfg.branch_from else {}) | passed_on | {flag: record}
+def new_origin(cfg: Config, manifest: Manifest) -> Manifest:
+    """The origin of a run that begins from this checkpoint. A branch also keeps its trunk's."""
+    flag = "branch_from" if cfg.branch_from else "init_from"
+    inherited = origin_of(manifest)
+    origin = {
+        flag: {"path": os.path.realpath(getattr(cfg, flag)), "crc32": manifest["crc32"]},
+        "context": longest_context(manifest),
+        "imported": inherited.get("imported", {}),  # which an export gives back
+    }
+    return inherited | origin if cfg.branch_from else origin
 
 
 def longest_context(manifest: Manifest) -> int:

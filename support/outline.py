@@ -1,55 +1,79 @@
-"""outline."""
+"""The model without its values: which weights and buffers model.py builds, and how large."""
 
 import functools
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
+from torch import nn
 
-import model
 import parallel
 from checkpoint import Manifest
+from model import ModelConfig, Transformer
 from support.errors import UsageError, listed
 
 
 @functools.lru_cache(maxsize=4)
-def outline(shape: model.ModelConfig, seq_len: int) -> model.Transformer:
+def outline(shape: ModelConfig, seq_len: int) -> Transformer:
     """One process's model, without memory. What no layout could train or save is refused."""
-    net = model.Transformer(shape, seq_len, parallel.Mesh(torch.device("meta")))
+    net = Transformer(shape, seq_len, parallel.Mesh(torch.device("meta")))
     strays = [name for name in net.state_dict() if not name.startswith("layers.")]
-    for name in strays + [name for name, x in net.named_parameters() if not hasattr(x, "shard")]:
-        remedy = "make it in the __init__ of Embedding, Block or Head"
-        raise UsageError(f"{name} was made outside the layers, so no stage would own it: {remedy}")
+    strays += [name for name, x in net.named_parameters() if not hasattr(x, "shard")]
+    if strays:
+        raise UsageError(
+            f"{strays[0]} was made outside the layers, so no stage would own it: "
+            "make it in the __init__ of Embedding, Block or Head"
+        )
     for name, count in Counter(shard.name for shard in parallel.shards_of(net)).items():
         if count > 1:
             raise UsageError(f"{count} parameters are named {name}: give each its own in model.py")
     return net
 
 
+class ParameterCounts(NamedTuple):
+    total: int
+    trained: int  # those that are not frozen
+    active: int  # those that one token meets
+
+
 @functools.lru_cache(maxsize=4)
-def count_parameters(shape: model.ModelConfig, seq_len: int) -> tuple[int, ...]:
-    """All of them, those that are trained, and those that one token meets."""
-    every = set((net := outline(shape, seq_len)).parameters())
-    mixtures = list[Any](x for x in net.modules() if getattr(x, "run", 0) is parallel.run_experts)
-    idle = {x for each in mixtures for x in each.experts[shape.moe_top_k :].parameters()}
-    kinds = every, {x for x in every if x.requires_grad}, every - idle
-    return tuple(sum(x.numel() for x in kind) for kind in kinds)
+def count_parameters(shape: ModelConfig, seq_len: int) -> ParameterCounts:
+    net = outline(shape, seq_len)
+    total = sum(x.numel() for x in net.parameters())
+    trained = sum(x.numel() for x in net.parameters() if x.requires_grad)
+    idle = 0
+    for module in net.modules():
+        if getattr(module, "run", None) is parallel.run_experts:  # a mixture of experts
+            experts = cast(nn.ModuleList, module.experts)
+            idle += sum(x.numel() for x in experts[shape.moe_top_k :].parameters())
+    return ParameterCounts(total, trained, total - idle)
 
 
-def check_tensors(path: Path, manifest: Manifest, net: Any, may_add: bool = False) -> list[str]:
+def check_tensors(
+    path: Path, manifest: Manifest, net: Transformer, may_add: bool = False
+) -> list[str]:
     """Refuse a checkpoint whose weights and buffers are not those that model.py builds. Returns
-    those that it may lack: any with `may_add`, and buffers if it has none."""
-    net, stored = outline(net.cfg, net.seq_len), manifest["tensors"]  # of all ranks
-    ours = {f"model.{x.shard.name}": list(x.shard.shape) for x in net.parameters()}
-    ours |= {f"buffer.{name}": list(x.shape) for name, x in net.saved_buffers().items()}
-    theirs = {n: stored[n]["shape"] for n in stored if n.startswith(("model.", "buffer."))}
-    remedy = f"use the model.py that wrote it{f', {path}/model.py' * ('probe' in manifest)}"
-    if other := [name for name in theirs if theirs[name] != ours.get(name)]:
-        raise UsageError(f"this model has no place for {listed(other, 3)} of {path}: {remedy}")
-    lacking = [name for name in ours if name not in theirs]
-    kinds = tuple({name.split(".")[0] for name in theirs})
-    if not may_add and (needed := [name for name in lacking if name.startswith(kinds)]):
-        remedy += ", or start them fresh in a new run with --init-from"
-        raise UsageError(f"{path} lacks {listed(needed, 3)}: {remedy}")
-    return lacking
+    those that it may lack: any with `may_add`, and otherwise the buffers if it has none at all."""
+    whole = outline(net.cfg, net.seq_len)  # `net` may be only one rank's part
+    weights = {f"model.{shard.name}": list(shard.shape) for shard in parallel.shards_of(whole)}
+    buffers = {f"buffer.{name}": list(x.shape) for name, x in whole.saved_buffers().items()}
+    built = weights | buffers
+    stored = [name for name in manifest["tensors"] if name.startswith(("model.", "buffer."))]
+    its_source = path / "model.py" if "model.py" in manifest["files"] else "the model.py of its run"
+
+    misfits = [name for name in stored if manifest["tensors"][name]["shape"] != built.get(name)]
+    if misfits:
+        raise UsageError(
+            f"this model has no place for {listed(misfits, 3)} of {path}: use {its_source}"
+        )
+
+    has_buffers = any(name in buffers for name in stored)
+    required = built if has_buffers else weights
+    needed = [name for name in required if name not in manifest["tensors"]]
+    if needed and not may_add:
+        raise UsageError(
+            f"{path} lacks {listed(needed, 3)}: use {its_source}, "
+            f"or start them fresh by --init-from {path} with a new --out-dir"
+        )
+    return [name for name in built if name not in manifest["tensors"]]

@@ -1,105 +1,183 @@
-"""probe."""
+"""Whether model.py still computes the model that a checkpoint was trained as.
+
+A checkpoint carries a probe: a few numbers from each miniature of its model. Only the behaviour of
+the code decides them, so they outlast a refactoring, and are the same on any machine and in any
+layout. Where a miniature could not run, the checkpoint's copy of model.py decides.
+
+    {"inputs": [end_of_text, dropout, packed],
+     "miniatures": [{"sizes": {...}, "length": 64, "gain": 1.0, "trains": true,
+                     "numbers": {"logits": [...], "training": [...]} or null}, ...],
+     "fields_in_use": [...], "source": the checksum of model.py}
+"""
 
 import ast
-import dataclasses
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+import checkpoint
 import model
-import parallel
 from checkpoint import Manifest
+from model import ModelConfig
+from support import miniatures, probe_format_4
 from support.errors import UsageError
-from support.manifests import read_shape
+from support.manifests import fields_in_use, read_shape
+from support.miniatures import Miniature
+from support.outline import check_tensors, outline
 
 SOURCE = Path(model.__file__).read_bytes()  # now, since it may be edited while the run goes on
-PARTS = "logits", "training"  # of a probe
-# The layers, positions and gains of its miniatures: a deep one, a long one, and one whose values
-# are large enough to meet a clamp.
-MINIATURES = (32, 32, 1), (2, 2100, 1), (2, 32, 30)
+PARTS = "logits", "training"
+Numbers = dict[str, list[float]]  # by part
 
 
-# --- What the model computes ---------------------------------------------------------------------
+# --- Taking a probe ------------------------------------------------------------------------------
 
 
-def miniature(shape: Any, n_layer: int, length: int, gain: float, dropout: float = 0.0) -> tuple:
-    """A small float64 model with all the features of this shape, whose every number comes from its
-    name, and (1, length + 1) tokens. RandomState's numbers are the same in every numpy."""
-    most = dict(vocab_size=97, n_layer=n_layer, n_embd=64, n_head=2, ffn_hidden=24, n_expert=4)
-    sizes: Any = {k: min(getattr(shape, k), x) for k, x in (most | {"moe_top_k": 3}).items()}
-    sizes["n_kv_head"] = sizes["n_head"] if shape.n_kv_head == shape.n_head else 1
-    shape = dataclasses.replace(shape, **sizes, head_width=min(shape.head_dim, 32))
-    net = model.Transformer(shape, length, dtype=torch.float64, dropout=dropout, balance_coef=1.0)
-    tensors = {shard.name: shard.param.requires_grad_() for shard in parallel.shards_of(net)}
-    for name, x in (tensors | net.saved_buffers()).items():
-        noise = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 1 / 6, x.shape)
-        x.data.copy_(torch.as_tensor(noise + gain * (x.ndim < 2)) if x.is_floating_point() else x)
-    return net, torch.arange(length + 1)[None] ** 3 // 5 % shape.vocab_size
+def probe(
+    shape: ModelConfig,
+    seq_len: int,
+    dropout: float,
+    packed: bool = False,
+    end_of_text: int | None = None,
+) -> Manifest:
+    """The probe of model.py as it is now. It records the sizes of its miniatures, so a later change
+    of how they are chosen does not touch it."""
+    inputs = [end_of_text, dropout, packed]
+    for budget in miniatures.BUDGETS:
+        chosen = miniatures.miniatures_of(shape, seq_len, budget)
+        results = [measure(miniature, *inputs) for miniature in chosen]
+        if all(results):
+            break
+    return {
+        "inputs": inputs,
+        "miniatures": list(map(_entry, chosen, results)),
+        "fields_in_use": fields_in_use(shape),
+        "source": zlib.crc32(SOURCE),
+    }
 
 
-def _check_cuts(net: model.Transformer, batch: model.Batch) -> None:
-    """A pipeline cuts the autograd graph between layers, so a tensor that went around a cut would
-    get a wrong gradient. No layer's result may depend on what went into an earlier one."""
-    inputs, earlier = dict[str, torch.Tensor](), set[torch.Tensor]()
-    for name, layer in net.named_layers.items():
-        outputs, loss = parallel._call(layer, inputs, batch)
-        result, own = sum((y.sum() for y in outputs.values()), loss), {*layer.parameters()}
-        grads = torch.autograd.grad(result, [*own, *earlier - own], None, True, allow_unused=True)
-        if any(grad is not None for grad in grads[len(own) :]):
-            remedy = "put it in the dict batch.carry, or detach it if no gradient should flow there"
-            raise UsageError(f"{name} uses a tensor with the graph of an earlier layer: {remedy}")
-        earlier |= {x for x in (*inputs.values(), *own) if x.requires_grad}
-        inputs = parallel._cut(outputs)
+def _entry(miniature: Miniature, numbers: Numbers | None) -> Manifest:
+    shape, length, gain, trains = miniature
+    sizes = {name: getattr(shape, name) for name in miniatures.SIZES}
+    return {"sizes": sizes, "length": length, "gain": gain, "trains": trains, "numbers": numbers}
 
 
-@functools.lru_cache(maxsize=4)
-def probe(shape: model.ModelConfig, seq_len: int, dropout: float, packed: bool = False) -> dict:
-    """A few numbers that only the behaviour of model.py decides: some logits of each miniature, and
-    the deep one's loss and gradient. They are the same on any machine, up to float64's rounding,
-    and take no longer for a larger model. For a run on `packed` data the deep one's tokens are one
-    lower, which makes the first two padding, and two documents follow those."""
+@functools.lru_cache(maxsize=32)
+def measure(
+    miniature: Miniature, end_of_text: int | None, dropout: float, packed: bool
+) -> Numbers | None:
+    """A summary of all of a miniature's logits and, if it trains, its loss and its gradient."""
+
+    def run() -> Numbers:
+        net = miniatures.build(miniature, dropout)
+        window = miniatures.window_for(net, end_of_text)
+        logits = net.eval()(window[:, :-1]).flatten()
+        logits = logits.clamp(-1000, 1000)  # or one that is masked would drown the others
+        projection = logits.dot(miniatures.noise(len(logits))) / len(logits) ** 0.5
+        projection /= miniature.gain**2  # large values round more
+        numbers = {"logits": [projection.item(), logits.abs().mean().item()], "training": []}
+        if miniature.trains:
+            batch = miniatures.training_batch(net, window, packed)
+            numbers["training"] = miniatures.loss_and_gradient(net, batch)
+        return numbers
+
+    return _attempt(run)
+
+
+def _attempt(run: Callable[[], Numbers]) -> Numbers | None:
+    """None if an edit keeps the miniature from running, or from giving finite numbers."""
     try:
-        nets = [miniature(shape, n, min(seq_len, t), gain, dropout) for n, t, gain in MINIATURES]
-        deep, long, large = (net.eval()(tokens[:, 1:])[0] for net, tokens in nets)
-        logits, (net, ids) = [*deep[-1, :4], *long[-1, :4], large.abs().mean() / 10], nets[0]
-        batch, x, loss = net.train().batch(ids - 1 * packed, ids[:, 1:] != 1), None, torch.zeros(())
-        batch.document_starts = [[2, 5] if packed else []]
-        batch.noise = ids[:, 1:] * 44_444_444 if dropout else None
-        batch.per_target = batch.per_position = 1 / batch.tokens.numel()
-        _check_cuts(net, batch)
-        for layer in net.layers:
-            x, own = layer(x, batch)
-            loss = loss + own
-        grads = torch.autograd.grad(loss, [*net.parameters()], materialize_grads=True)
-        numbers = [[*map(float, logits)], [loss.item(), sum(x.norm(1).item() for x in grads)]]
-    except (RuntimeError, IndexError, AssertionError, ZeroDivisionError):
-        # An edit with sizes of its own may not run in miniature. Then only its source can tell.
-        numbers = [[zlib.crc32(ast.dump(ast.parse(SOURCE)).encode()) / 7]] * 2
-    return {"inputs": [seq_len, dropout, packed], "logits": numbers[0], "training": numbers[1]}
+        with torch.inference_mode(False), torch.enable_grad():  # whatever the caller has set
+            numbers = run()
+    except Exception:
+        return None
+    return numbers if np.isfinite(numbers["logits"] + numbers["training"]).all() else None
 
 
-def agree(a: dict[str, Any], b: dict[str, Any], parts: Sequence[str] = PARTS) -> bool:
-    """Of two probes. An edit that only rounds to float32 on the way changes nothing."""
-    return all(np.allclose(a[part], b[part], 2e-5, 2e-5, equal_nan=True) for part in parts)
+# --- Comparing -----------------------------------------------------------------------------------
 
 
-def fits(shape: model.ModelConfig, old: Any, parts: Sequence[str] = PARTS) -> bool:
-    """Whether model.py still gives a checkpoint's probe. Released ones have none."""
-    return not old or agree(old, probe(shape, *old["inputs"]), parts)
+def _are_close(old: Numbers, new: Numbers | None, parts: Sequence[str]) -> bool:
+    """An edit that only rounds to float32 on the way stays within this tolerance."""
+    if new is None:
+        return False
+    return all(np.allclose(old[part], new[part], rtol=2e-5, atol=2e-5) for part in parts)
 
 
-def check_code(path: Path, manifest: Manifest, parts: Any = PARTS) -> None:
+def agree(first: Manifest, second: Manifest) -> bool:
+    """Whether two probes that were taken with the same settings, as by two nodes, are of the same
+    model."""
+    if len(first["miniatures"]) != len(second["miniatures"]):
+        return False
+    for ours, theirs in zip(first["miniatures"], second["miniatures"], strict=True):
+        if ours["numbers"] is None:
+            if first["source"] != second["source"]:
+                return False
+        elif not _are_close(ours["numbers"], theirs["numbers"], PARTS):
+            return False
+    return True
+
+
+def is_same_model(path: Path, manifest: Manifest, parts: Sequence[str] = PARTS) -> bool:
+    """Whether model.py computes what it did when the checkpoint was saved. One of formats 1 to 3
+    has neither a probe nor a copy to tell otherwise."""
+    old = manifest.get("probe")
+    if old is None:
+        return True
+    shape = read_shape(manifest)
+    if "miniatures" not in old:  # format 4
+        if len(old["logits"]) == 1:  # which stands for miniatures that could not run
+            return is_same_source(path, manifest)
+        new = _attempt(lambda: probe_format_4.numbers(shape, *old["inputs"]))
+        return _are_close(old, new, parts)
+
+    for entry in old["miniatures"]:
+        if entry["numbers"] is None:
+            is_same = is_same_source(path, manifest)
+        else:
+            small = miniatures.resized(shape, **entry["sizes"])
+            trains = entry["trains"] and "training" in parts
+            miniature = Miniature(small, entry["length"], entry["gain"], trains)
+            is_same = _are_close(entry["numbers"], measure(miniature, *old["inputs"]), parts)
+        if not is_same:
+            return False
+    return True
+
+
+def is_same_source(path: Path, manifest: Manifest) -> bool:
+    """Whether model.py is the checkpoint's copy of it, but for layout, comments and docstrings. A
+    checkpoint without a copy gives True."""
+    if "model.py" not in manifest["files"]:
+        return True
+    saved = checkpoint.read_bytes(path / "model.py")
+    if zlib.crc32(saved) != manifest["files"]["model.py"]["crc32"]:
+        raise checkpoint.Damaged(f"{path / 'model.py'} does not match its checksum")
+    try:
+        return saved == SOURCE or _syntax(saved) == _syntax(SOURCE)
+    except SyntaxError:  # it was written for a newer Python
+        return False
+
+
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, statement: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(statement.value, ast.Constant) else statement
+
+
+def _syntax(source: bytes) -> str:
+    """Each version of Python writes this in its own way, so it is compared and never stored."""
+    return ast.dump(_WithoutDocstrings().visit(ast.parse(source)))
+
+
+def check_code(path: Path, manifest: Manifest, parts: Sequence[str] = PARTS) -> None:
     """Refuse a checkpoint that model.py, as it is now, would turn into another model."""
-    if not fits(read_shape(manifest), manifest.get("probe"), parts):
-        problem = f"an edit has changed the model that was saved with {path.resolve() / 'model.py'}"
-        raise UsageError(f"{problem}: undo it (see parallel.py too), or use --init-from")
-
-
-def is_same_model(path: Path, manifest: Manifest) -> bool:
-    """Whether model.py computes what it did when the checkpoint was saved."""
-    return fits(read_shape(manifest), manifest.get("probe"))
+    # Other weights come first, since --branch-from is no remedy for those.
+    check_tensors(path, manifest, outline(read_shape(manifest), manifest["config"]["seq_len"]))
+    if not is_same_model(path, manifest, parts):
+        raise UsageError(
+            f"an edit may have changed the model that was saved with {path.resolve()}/model.py: "
+            f"undo it (see parallel.py too), or use --branch-from {path} with a new --out-dir"
+        )

@@ -24,8 +24,10 @@ def describe(plan: Plan) -> Manifest:
     cfg, shape, data = plan
     about: Any = {"model": vars(shape), "config": dataclasses.asdict(cfg), "derived": cfg.derived}
     about |= data.record
-    model_checks.check_model(shape, cfg.seq_len, cfg.dropout, data.packed)
-    about |= {"probe": probe.probe(shape, cfg.seq_len, cfg.dropout, data.packed)}
+    inputs = shape, cfg.seq_len, cfg.dropout, data.packed
+    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if cfg.device == "cuda" else cfg.device
+    model_checks.check_model(*inputs, device, cfg.dtype)
+    about |= {"probe": probe.probe(*inputs, data.tokenizer.end_of_text)}
     if theirs := optimizers.TORCH_OPTIMIZER:
         about["torch_optimizer"] = getattr(theirs, "func", theirs).__name__
     about |= {"bitwise": bitwise.conditions(cfg)} if cfg.bitwise else {}
@@ -81,7 +83,7 @@ def start_from(trainer: Any, named: str, check: Any = lambda *_: None) -> list[s
             boxes = [box for box in trainer.boxes() if box.name.startswith(("model.", "buffer."))]
             checkpoint.load(path, manifest, [box for box in boxes if box.name not in fresh])
         trainer.ranks.together(lambda: None)  # until the last rank has read it
-    is_same = probe.is_same_model(path, manifest)
+    is_same = probe.is_same_source(path, manifest) and probe.is_same_model(path, manifest)
     notes = [f"changed model.py, from {path / 'model.py'}"] * (not is_same)
     return notes + ([f"new     these start fresh: {listed(fresh)}"] if fresh else [])
 

@@ -11,7 +11,7 @@ from support import bitwise, config, hardware
 from support.config import SHAPE, Config, dashed
 from support.data import Data, open_data
 from support.errors import UsageError
-from support.manifests import _newest, old_config, origin_of, read_shape
+from support.manifests import _newest, fields_left_off, old_config, origin_of, read_shape
 from support.memory import check_memory
 from support.order import Order
 from support.rules import default_micro_batch, fill_in, problems
@@ -34,9 +34,8 @@ def inherit(cfg: Config, given: dict[str, Any], own: bool = False) -> tuple[Mode
         manifest = checkpoint.read_manifest(path)
         shape, tokenizer = read_shape(manifest), Tokenizer.load(manifest["tokenizer"], path)
     free = [] if own else ["rope_theta"]  # no weight depends on it
-    if flag == "init_from":  # and fields that were added to model.py since, such as a LoRA's rank
-        known = *manifest["model"], "head_dim", "moe_norm_gates", "qk_norm", "qkv_bias"
-        free += [name for name in SHAPE if name not in known]
+    if flag == "init_from":  # and features that were off, such as a LoRA's rank
+        free += fields_left_off(shape)
     shape = dataclasses.replace(shape, **{name: given[name] for name in free if name in given})
     for name in SHAPE:
         setattr(cfg, name, theirs := getattr(shape, name))

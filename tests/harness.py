@@ -150,7 +150,7 @@ while True:
         os.environ.update((inherited if "RANK" in env else {}) | env)
         support.PARENT = os.getppid()
         if "PROBES" in env:
-            for owner, name in (support.probe, "probe"), (support.model_checks, "check_model"):
+            for owner, name in (support.probe, "measure"), (support.model_checks, "check_model"):
                 setattr(owner, name, functools.partial(remembered, getattr(owner, name)))
         for name in [*sys.modules] if "IS_EDITED" in env else []:
             if name.split(".")[0] in ("train", "model", "parallel", "checkpoint", "support"):

@@ -261,7 +261,7 @@ def test_a_new_field_of_the_model_does_not_stop_an_older_run(tmp_path, out):
     start(0, out, MOE, source=tmp_path).succeeds()
     assert_same_run(out, calm(0, MOE))
     assert json.loads((checkpoint.latest(out) / "manifest.json").read_text())["model"]["cap"] == 0
-    assert "cap" in start(0, out, MOE, "--steps 7").fails().error
+    run(0, out, MOE, "--steps 7")  # without the field, which was off
 
 
 def test_a_layer_may_log_under_a_name_like_that_of_the_experts_load(out):

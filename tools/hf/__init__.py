@@ -95,7 +95,7 @@ def export_model(run: Path, out: Path, dtype: str = "float32", shard_mb: float =
         shape = loading.checked_shape(path, manifest)
         config = _export_config(manifest, shape, dtype)
         weights = _weights.list_weights(shape, config["model_type"])
-        _oracle.check_same_computation(shape, config["model_type"])
+        _oracle.check_same_computation(shape, config["model_type"], longest_context(manifest))
 
         tokenizer = tokenizing.of_checkpoint(path)
         eos_tokens = EosTokens(tokenizer, loading.imported(manifest))
