@@ -123,7 +123,7 @@ def _hold_out_ends(sources: list[Source], split: Split) -> tuple[list[Source], l
     return train, val, split
 
 
-class Folder:
+class CorpusFiles:
     """The files of one corpus and of --val-data. They may be split in several ways."""
 
     def __init__(self, cfg: Config, path: str | None) -> None:

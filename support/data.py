@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from checkpoint import Manifest
 from support.config import Config
-from support.corpus import Corpus, Folder, named_paths, recorded_corpora
+from support.corpus import Corpus, CorpusFiles, named_paths, recorded_corpora
 from support.errors import UsageError
 from support.history import History, history_of
 from support.text_files import refuse_other_formats
@@ -67,33 +67,40 @@ def open_data(
     history = earlier.after(corpora)
     if fingerprints != old.get("data"):  # or the run goes on as it began
         _check_validation(corpora, earlier, history, bool(cfg.val_data))
-    splits = old.get("splits", {}) | {
-        corpus.train.fingerprint: {"length": corpus.train.length, "split": splits[corpus.name]}
-        for corpus in corpora
-    }
-    record = {"data": fingerprints, "splits": splits, "history": history._asdict()}
+    all_splits = dict(old.get("splits", {}))  # a later stage may return to a source
+    for corpus in corpora:
+        entry = {"length": corpus.train.length, "split": splits[corpus.name]}
+        all_splits[corpus.train.fingerprint] = entry
+    record = {"data": fingerprints, "splits": all_splits, "history": history._asdict()}
     packed = cfg.mask_documents or any(corpus.train.marks for corpus in corpora)
     return Data(corpora, tokenizer, packed, vocab_size, record)
 
 
 def _open_corpora(cfg: Config, old: Manifest) -> tuple[list[Corpus], Manifest]:
     """The corpora in order of name, and their splits by name. One that the run of `old` has read
-    keeps its split. In a mixture it also keeps its name, unless another has taken that."""
+    keeps its split, and in a mixture also its name."""
     paths = named_paths(cfg)
-    old_fingerprints = {name: each[0] for name, each in recorded_corpora(old).items()}
     corpora, splits = [], {}
     for name, (path, share) in paths.items():
-        folder = Folder(cfg, path)
-        as_before = folder.open_as_before(old, name)
-        corpus, split = as_before or folder.open()
-        if as_before and name:
-            was = [x for x in old_fingerprints if old_fingerprints[x] == corpus.train.fingerprint]
-            free = [x for x in was if x and x not in paths and x not in splits]
-            if free and name not in was:
-                name = free[0]
+        files = CorpusFiles(cfg, path)
+        as_before = files.open_as_before(old, name)
+        corpus, split = as_before or files.open()
+        if as_before and cfg.mix:
+            name = _name_as_before(name, corpus, old, taken={*paths, *splits})
         corpora.append(corpus._replace(name=name, share=share))
         splits[name] = split._asdict()
     return sorted(corpora, key=lambda corpus: corpus.name), splits
+
+
+def _name_as_before(name: str, corpus: Corpus, old: Manifest, taken: set[str]) -> str:
+    """A source that has been renamed keeps its old name, unless another has taken that."""
+    old_names = [
+        old_name
+        for old_name, (fingerprint, _) in recorded_corpora(old).items()
+        if old_name and fingerprint == corpus.train.fingerprint
+    ]
+    free = [old_name for old_name in old_names if old_name not in taken]
+    return free[0] if free and name not in old_names else name
 
 
 def _check_validation(
@@ -101,7 +108,7 @@ def _check_validation(
 ) -> None:
     """Refuse validation tokens that an ancestor has trained on, or that this run would."""
     for corpus in corpora:
-        own = {source.path.parent for source in corpus.train.sources}
+        training_folders = {source.path.parent for source in corpus.train.sources}
         for source in corpus.val.sources:
             if earlier.untrained(source).length < source.length:
                 raise UsageError(
@@ -110,11 +117,11 @@ def _check_validation(
                 )
             # tools.prepare has kept the records of its splits apart, even if some are alike.
             folder = source.path.parent
-            is_prepared = not has_val_data and folder in own and read_prepared(folder)
+            is_prepared = not has_val_data and folder in training_folders and read_prepared(folder)
             if history.untrained(source).length < source.length and not is_prepared:
                 raise UsageError(
-                    f"{source.path} would be both trained on and validated on: validate on "
-                    "other data, or on none that you name, so that the last 10% are held out"
+                    f"{source.path} would be both trained on and validated on: take it out of "
+                    "one of the two splits; without validation files, the last 10% are held out"
                 )
 
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from checkpoint import CheckpointError, Manifest
 from model import hash32
-from support.corpus import Corpus, Folder, named_paths
+from support.corpus import Corpus, CorpusFiles, named_paths
 from support.errors import UsageError
 from support.manifests import newest_manifest, old_config, origin_of
-from support.token_files import Source
+from support.token_files import Source, is_tokens
 
 PASSAGE = 256  # tokens
 _WEIGHTS = hash32(np.arange(PASSAGE)) >> 8
@@ -27,10 +27,12 @@ def passage_hashes(tokens: np.ndarray) -> np.ndarray:
 
 
 def _sample_passages(source: Source, corpus_length: int) -> list[int]:
-    """The hashes of some passages that lie evenly within a file and do not overlap."""
+    """The hashes of some passages that lie evenly within a file."""
     wanted = max(2, _PASSAGES_OF_A_CORPUS * source.length // corpus_length)
     count = min(wanted, source.length // PASSAGE - 1)
     starts = [source.length * (number + 1) // (count + 1) for number in range(count)]
+    if count > 0 and is_tokens(source.path):  # prepared again, these may fall into validation
+        starts += [source.length - 2 * PASSAGE, source.length - PASSAGE]
     return [int(passage_hashes(source.tokens(start, PASSAGE))[0]) for start in starts]
 
 
@@ -78,7 +80,7 @@ def history_of(manifest: Manifest, paths: Sequence[str | None] = ()) -> History:
         for path in dict.fromkeys([*own, *paths]):
             found = None
             with contextlib.suppress(UsageError, OSError):
-                found = Folder(cfg, path).open_as_before(ancestor)
+                found = CorpusFiles(cfg, path).open_as_before(ancestor)
             if found:
                 history = history.after([found[0]])
             elif path and path in own:

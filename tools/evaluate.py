@@ -50,7 +50,7 @@ def _files_to_score(path: Path, args: argparse.Namespace, history: History) -> l
     held_out = set(history.held_out)
     own = []
     for file in files:
-        with contextlib.suppress(UsageError):  # then the run has not read it
+        with contextlib.suppress(UsageError, FileNotFoundError):  # then the run has not read it
             (source,) = open_files([file], args.token_dtype)
             if source.identity in held_out and history.untrained(source).length:
                 own.append(file)
@@ -75,30 +75,38 @@ def _holds_trained_text(source: Source, owners: dict[int, str]) -> bool:
     return len({owners[passage] for passage in found}) < len(found)
 
 
-def _untrained_parts(sources: list[Source], history: History) -> list[Source]:
-    """Each file without what was trained on. One of which that cannot be told is left out."""
-    owners = {passage: file for file, some in history.passages.items() for passage in some}
+def _check_against_lost_data(new: list[Source], history: History) -> None:
+    """Of data that a run of an older format read, and that has changed, only the place is known."""
     lost = {Path(path).resolve() for path in history.lost}
-    parts, left_out = [], []
-    for source in sources:
-        part = history.untrained(source)
+    for source in new:
         path = source.path.resolve()
-        is_new = source.identity not in history.trained
-        if is_new and lost & {path, *path.parents}:
+        if lost & {path, *path.parents}:
             raise UsageError(
                 f"the run was trained on data at {source.path} that has changed since, and its "
                 "checkpoint is too old to say what it held out: put that data back as it was, "
                 "or give files from elsewhere that it never saw"
             )
-        is_in_doubt = is_new and owners and _holds_trained_text(source, owners)
-        if is_in_doubt or (source.length and not part.length):
+    if lost and new:
+        cli.warn(f"the run's data is no longer as it was at {min(lost)}, so it cannot be compared")
+
+
+def _untrained_parts(sources: list[Source], history: History) -> list[Source]:
+    """Each file without what was trained on. One of which that cannot be told is left out."""
+    new = [source for source in sources if source.identity not in history.trained]
+    _check_against_lost_data(new, history)
+    owners = {passage: file for file, some in history.passages.items() for passage in some}
+    in_doubt = {source.path for source in new if owners and _holds_trained_text(source, owners)}
+    parts, left_out = [], []
+    for source in sources:
+        part = history.untrained(source)
+        if source.path in in_doubt or (source.length and not part.length):
             left_out.append(source.path)
         else:
             parts.append(part)
     if not parts:
         raise UsageError(
-            f"the model was trained on the text of {listed(left_out)}: "
-            "give the data that its run held out, or files that it never saw"
+            f"the model was trained on {listed(left_out)}, or on long passages in it: "
+            "give the data that its run held out, or text that it never saw"
         )
     if left_out:
         print(f"left out, as the model was trained on it: {listed(left_out)}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """tools.evaluate."""
 
+import dataclasses
 import json
 import math
 import os
@@ -205,6 +206,17 @@ def test_of_a_checkpoint_without_a_history_the_data_tells_or_it_is_refused(tmp_p
     with pytest.raises(UsageError, match="has changed since"):
         scored(tmp_path, None, a.parent)
     assert scored(tmp_path, None, write_text(tmp_path / "b.txt", 2)) == [("b.txt", 0, 2000)]
+
+
+@quick
+def test_tokens_that_are_split_anew_at_an_earlier_place_are_known(tmp_path):
+    tokens = np.random.default_rng(0).integers(1, 256, 10**6)
+    cfg = support.config.Config(data=str(write_tokens(tmp_path / "all", "npy", tokens)))
+    data = support.data.open_data(dataclasses.replace(cfg, vocab_size=256), None)
+    history = support.history.history_of(data.record)
+    files = [write_tokens(tmp_path / f"from_{at}", "npy", tokens[at:]) for at in (899_000, 900_000)]
+    parts = evaluate._untrained_parts(support.corpus.open_files(files, None), history)
+    assert [part.path for part in parts] == files[1:]
 
 
 @quick

@@ -69,8 +69,8 @@ def _find_inputs(args: argparse.Namespace) -> tuple[list[Path], list[Path], list
     both = {file.resolve() for file in train} & {file.resolve() for file in val}
     if both:
         raise UsageError(
-            f"{min(both)} would be both trained on and validated on: validate on other data, "
-            "or on none that you name, so that the last 10% are held out"
+            f"{min(both)} would be both trained on and validated on: take it out of "
+            "one of the two splits; without validation files, the last 10% are held out"
         )
     return train, val, describe_split(train, val, everything)
 
