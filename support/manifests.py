@@ -6,6 +6,7 @@ default."""
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 import checkpoint
 from checkpoint import Manifest
@@ -43,11 +44,12 @@ def read_shape(manifest: Manifest) -> ModelConfig:
                 f"the checkpoint was trained with {name} = {stored[name]}, which ModelConfig "
                 "lacks: use the model.py that wrote it"
             )
-    fields: Manifest = {}
-    for name in stored.keys() & _DEFAULTS.keys():
-        value = stored[name]
-        fields[name] = tuple(value) if isinstance(value, list) else value  # JSON has no tuples
-    return ModelConfig(**fields)
+    return ModelConfig(**{name: _with_tuples(stored[name]) for name in stored if name in _DEFAULTS})
+
+
+def _with_tuples(value: Any) -> Any:
+    """JSON has made lists of them."""
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def fields_in_use(shape: ModelConfig) -> list[str]:

@@ -140,7 +140,8 @@ def training_batch(net: Transformer, window: Tensor, packed: bool) -> Batch:
     scored[:, 1::8] = False
     batch = net.batch(window, scored)
     batch.document_starts = [[2, 5] if packed else []]
-    batch.per_target = batch.per_position = 1 / net.seq_len
+    batch.per_target = 1 / net.seq_len
+    batch.per_position = 1 / net.seq_len
     if net.setup.dropout:
         batch.noise = (batch.positions[None] + 1) * 44_444_443 % 2**32
     return batch

@@ -41,15 +41,24 @@ def check_model(
 
 
 def _check_layers(net: Transformer, packed: bool) -> None:
+    """Do what a pipeline does under --recompute: take two micro-batches forward, and then run each
+    layer again on the first one's inputs, for its backward pass."""
     window = miniatures.window_for(net)
     batch = miniatures.training_batch(net, window, packed)
     first_pass = _forward(net, batch)
-
-    # Under a pipeline schedule, another micro-batch goes through before a layer runs again.
     _forward(net, miniatures.training_batch(net, window.flip(1), packed))
+
     for name, layer in reversed(net.named_layers.items()):
         inputs, result = first_pass[name]
+        generators = _state_of_generators(window.device)
         _, again = _run(layer, inputs, batch)
+        if again.requires_grad:
+            torch.autograd.grad(again, list(_leaves_of(again)), allow_unused=True)
+        if generators != _state_of_generators(window.device):
+            raise UsageError(
+                f"{name} draws from a random generator, which no resume or other layout would "
+                "repeat: use --dropout, or make a mask from batch.noise as Block.dropout does"
+            )
         if not again.allclose(result, rtol=1e-5, equal_nan=True):
             raise UsageError(
                 f"{name} gives another result when it runs again on the same inputs: pass tensors "
@@ -58,19 +67,12 @@ def _check_layers(net: Transformer, packed: bool) -> None:
 
 
 def _forward(net: Transformer, batch: Batch) -> dict[str, tuple[Inputs, Tensor]]:
-    """Run the layers as a pipeline does, with the autograd graph cut between them. Returns each
-    layer's inputs and result."""
+    """Returns each layer's inputs and result. The autograd graph is cut between layers."""
     inputs: Inputs = {}
     earlier: set[Tensor] = set()
     record = {}
     for name, layer in net.named_layers.items():
-        generators = _state_of_generators(net.setup.mesh.device)
         outputs, result = _run(layer, inputs, batch)
-        if generators != _state_of_generators(net.setup.mesh.device):
-            raise UsageError(
-                f"{name} draws from a random generator, which no resume or other layout would "
-                "repeat: use --dropout, or make a mask from batch.noise as Block.dropout does"
-            )
         weights = set(layer.parameters())
         if _leaves_of(result) & (earlier - weights):
             raise UsageError(

@@ -26,7 +26,8 @@ def numbers(shape: ModelConfig, seq_len: int, dropout: float, packed: bool) -> d
     batch = deep.batch(window - 1 if packed else window, window[:, 1:] != 1)
     batch.document_starts = [[2, 5] if packed else []]
     batch.noise = window[:, 1:] * 44_444_444 if dropout else None
-    batch.per_target = batch.per_position = 1 / deep.seq_len
+    batch.per_target = 1 / deep.seq_len
+    batch.per_position = 1 / deep.seq_len
     return {"logits": logits, "training": loss_and_gradient(deep, batch)}
 
 

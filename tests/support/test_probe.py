@@ -445,14 +445,20 @@ def keep_the_first_input(kept_as):
     return "Block.forward", change
 
 
+def with_a_noisy_gradient(y, *_):
+    y.register_hook(lambda grad: grad + torch.randn_like(grad))
+    return y
+
+
 FAULTS = {
     "a tensor around the cuts": (*keep_the_first_input(lambda x: x), "layers.1 uses"),
     "a detached one": (*keep_the_first_input(torch.detach), "layers.1 gives another result"),
     "dropout in attention": (
         "causal_attention",
         lambda _, *qkv: F.scaled_dot_product_attention(*qkv, dropout_p=0.1, enable_gqa=True),
-        "layers.0 draws",
+        "layers.1 draws",
     ),
+    "a draw in the backward pass": ("Block.forward", with_a_noisy_gradient, "draws"),
     "Python's generator": ("Block.forward", lambda y, *_: y * (random.random() < 1), "draws"),
     "numpy's generator": ("Block.forward", lambda y, *_: y * (np.random.rand() < 1), "draws"),
 }

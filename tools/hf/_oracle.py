@@ -77,7 +77,8 @@ def _in_transformers(net: Transformer, kind: str) -> Callable[[Tensor], Tensor]:
     for weight in _weights.list_weights(net.cfg, kind):
         values = ours[weight.ours].float()
         tensors[weight.theirs] = values.T.contiguous() if weight.transposed else values
-    config = _families.complete(_families.as_family(net.cfg, kind) | {"eos_token_id": None})
+    quiet = {"eos_token_id": None, "max_position_embeddings": 2**24}  # the defaults get warnings
+    config = _families.complete(_families.as_family(net.cfg, kind) | quiet)
     family = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     theirs = family.from_pretrained(None, config=config, state_dict=tensors, dtype="float32")
     return lambda tokens: theirs(tokens).logits
