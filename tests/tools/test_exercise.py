@@ -1,13 +1,18 @@
 """tools.exercise. answers/ has a right answer to each exercise that differs from the book's."""
 
 import json
+import os
 import re
+import shlex
 import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from harness import ROOT, Job, Share, quick, tool, wait_until, words
+from harness import ENV, ROOT, Job, Share, quick, soak, tool, wait_until, words
+from tools._common import launcher
 from tools.exercise import _cutting, _grading
 from tools.exercise._course import COURSE
 
@@ -24,13 +29,161 @@ def vocab_parallel_stats(stats, tp):
     return torch.stack([logits.logsumexp(-1), of_targets.sum(-1)])
 """
 SAVING_HANDLER = """
-        while "job" not in frame.f_locals:
+        while "saver" not in frame.f_locals:
             frame = frame.f_back
-        job, trainer = frame.f_locals["job"], frame.f_locals["trainer"]
-        job.saver.save(trainer.state, *job.checkpoint_of(trainer))
+        frame.f_locals["saver"].save(None, [], {})
+"""
+WHOLE_SEQUENCE = """everyones = torch.cat([*map(positions, range(cp.size))]).argsort()
+    padded = q.new_zeros(*q.shape[:2], k.shape[2], q.shape[3]).index_copy(2, positions(cp.rank), q)
+    return attend(padded, k[:, :, everyones], v[:, :, everyones])[:, :, positions(cp.rank)]
+"""
+ONE_AT_A_TIME = """
+    if len(stage_of) == len(schedule) and ticks.keys() >= {("B", 0, 0)}:
+        order = list(ticks)  # depth first: an action comes as soon as it can, whatever else waits
+        ticks = {}
+        queues = [list(actions) for actions in schedule]
+        at = 0
+        while any(queues):
+            queue = queues[at % len(queues)]
+            needed = waits_for(queue[0], len(stage_of)) if queue else 0
+            if needed is None or needed in ticks:
+                ticks[queue.pop(0)] = range(len(ticks), len(order))
+            else:
+                at += 1
+    for action in sorted("""
+READY_MADE = """
+def all_gather(x, group, dim):
+    from torch.distributed.nn import functional
+    return torch.cat(functional.all_gather(x, group=group.handle), dim)
+
+def reduce_scatter(x, group, dim):"""
+EVERY_EXPERT_ON_EVERY_ROW = """    arrived = all_to_all(x[rows], ep, receive, send)
+    [expert(arrived) for expert in experts]
+    results = run(experts, arrived, arriving.tolist())
 """
 # An exercise, a part of its answer in answers/, what a student writes instead, and the message.
 MISTAKES = [
+    ("data_parallel", "rank=rank, world_size=world", "rank=0, world_size=1", "as rank 0 of 1"),
+    ("data_parallel", ", *model.buffers()]", "]", "(?s)scale is wrong.*every buffer"),
+    ("data_parallel", "dist.all_reduce(count)", "count *= dist.get_world_size()", "ranks' means"),
+    ("data_parallel", "self.ready.clear()", "self.buckets = []", "left over from the step before"),
+    ("data_parallel", "handle.wait()", "pass", r"not waited for: all_reduce.*parallel\.py:\d+"),
+    ("data_parallel", "size + param.nbytes > bucket_bytes", "True", "calls in a step: 25"),
+    ("data_parallel", "size + param.nbytes > bucket_bytes", "False", "nothing travels: 12"),
+    (
+        "data_parallel",
+        "flat, bucket))\n",
+        "flat, bucket))\n                self.sums[-1][0].wait()\n",
+        "nothing travels: 12",
+    ),
+    ("pipeline", "saved.pop(micro)", "saved[micro]", "alive on a stage: 9"),
+    ("pipeline", "saved.pop(micro)", "saved.pop(min(saved))", "It ran F0 F1 F2 B0 B1 B2"),
+    ("pipeline", "result = x.grad", "result = received", "(?s)gradient of.*got for its x"),
+    (
+        "pipeline",
+        "dist.batch_isend_irecv(both)",
+        "[dist.isend(*unsent), dist.irecv(received, source)]",  # which gloo forgives
+        "(?s)deadlock: rank 0 waits in send to rank 1.*rank 1 waits in send to rank 0",
+    ),
+    ("pipeline", "if stage == 0 else received", "if stage <= 1 else received", "call input_of"),
+    ("loss", "(values * self.real)", "(values if scored else values * self.real)", "reported part"),
+    (
+        "loss",
+        "self.ranks.size // self.mesh.dp.size",
+        "self.mesh.pp.size",
+        "(?s)--tp 2.*counts once",
+    ),
+    (
+        "collectives",
+        "\ndef reduce_scatter(x, group, dim):",
+        READY_MADE,
+        "functional.all_gather is taken out",
+    ),
+    (
+        "collectives",
+        "group.start_all_gather(parts).wait()",
+        "torch.distributed.all_gather(list(parts), x.contiguous())",
+        "not made in the group",
+    ),
+    ("feed_forward", "return x @ weight", "return x @ weight * 2", r"row_linear.* is wrong"),
+    ("vocab_loss", "parts[:, 1].sum(0)", "parts[:, 1].amax(0)", "three parts"),
+    ("send_order", "\n    for action in sorted(", ONE_AT_A_TIME, "idle ticks of a stage"),
+    (
+        "send_order",
+        "if source != target and",
+        "if action.chunk < len(schedule) and source != target and",
+        r"(?s)\[0>1 for F0/1\].*F0/2 is the F of micro-batch 0 through chunk 2",
+    ),
+    (
+        "send_order",
+        "    return program",
+        "    return __import__('parallel')._program(schedule, stage, train)",
+        "taken out",
+    ),
+    (
+        "context",
+        "    return [range(",
+        "    __import__('parallel').zigzag(seq_len, cp)\n    return [range(",
+        "taken out",
+    ),
+    (
+        "context",
+        "return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)\n",
+        WHOLE_SEQUENCE,
+        "pairs that a rank computes: 16, for a budget of 8",
+    ),
+    ("experts", "index_add(0, rows,", "index_add(0, rows.sort().values,", "tokens' order"),
+    ("experts", "index_add(0, rows,", "index_copy(0, rows,", "sum of the results of all its"),
+    ("experts", "flatten()[order, None]", "flatten()[:, None]", "gate of another choice"),
+    ("experts", "order // chosen.shape[1]", "order % len(x)", "Expert . should run on the tokens"),
+    ("experts", "arriving.tolist())", "leaving.tolist())", "Count what arrived"),
+    (
+        "experts",
+        "results, ep, send, receive",
+        "results, ep, receive, send",
+        "the two change places",
+    ),
+    ("experts", "gates.flatten()", "gates.detach().flatten()", "(?s)of the gates.*detached"),
+    (
+        "experts",
+        "    results = run(experts, all_to_all(x[rows], ep, receive, send), arriving.tolist())\n",
+        EVERY_EXPERT_ON_EVERY_ROW,
+        "runs only on the tokens that chose it",
+    ),
+    ("mesh", "ranks.reshape(cfg.pp, -1, cfg.ep *", "ranks.reshape(-1, cfg.ep *", "The ep grid"),
+    (
+        "mesh",
+        "    if grid.shape[-1] == 1:\n",
+        "    if grid.shape[-1] == 1 and [new_group([0])]:\n",
+        "needs none",
+    ),
+    (
+        "gradient_sums",
+        "self._buckets_of[layer]:",
+        "self._buckets_of[layer][:1]:",
+        "The gradient of",
+    ),
+    ("zero1", "self.my_grads.dot(self.my_grads)", "self.grads.square().sum()", "are mine"),
+    (
+        "zero3",
+        "self._pending.append(self.sharers.start_all_gather(self.weights))",
+        "self.sharers.start_all_gather(self.weights)",
+        r"(?s)would crash.*zero3\.py:\d+, Bucket.start_gather",
+    ),
+    ("zero3", "resize_(self.weights.nbytes)", "resize_(self.weights.numel())", "It counts bytes"),
+    ("zero3", "if self.is_gathered:", "if False:", "still arriving"),
+    ("zero3", "if following is not layer or not self._upcoming:", "if False:", "memory at once"),
+    ("commit", "= FORMAT\n", "= 1\n", "format is not FORMAT"),
+    ("commit", "    fsync(draft)\n", "    [fsync(draft) for _ in range(4)]\n", "syncs: 9"),
+    (
+        "emergency",
+        "        self.wait()\n",
+        "        if error := self.wait():\n            raise error\n",
+        "lost the checkpoint",
+    ),
+    ("emergency", "raise error", "print(error)", "(?s)disk is full.*without the checkpoint"),
+    ("emergency", "math.inf", "0", "deadline"),
+    ("emergency", "[bool(self.sum(", "[int(self.sum(", "list of bools"),
     ("loss", "self.real).sum() * scale", "self.real).mean()", "no mean of its own"),
     (
         "loss",
@@ -66,14 +219,14 @@ MISTAKES = [
     ),
     ("vocab_loss", "tp, 1)])\n", f"tp, 1)])\n{GATHERED_LOGITS}", "The logits stay where they are"),
     ("vocab_loss", "logits.logsumexp(-1)", "logits.exp().sum(-1).log()", "large numbers"),
-    ("1f1b", "< pp - stage", "< n_micro", r"(?s)alive on stage 0: 2.*stage 0: F0 F1 B0---"),
-    ("1f1b", "< pp - stage", "< 1", r"(?s)Idle ticks.*stage 0: F0 \.\. \.\. \.\. B0--- F1"),
+    ("1f1b", "< pp - stage", "< n_micro", r"(?s)alive on a stage: 2.*stage 0: F0 F1 B0---"),
+    ("1f1b", "< pp - stage", "< 1", r"(?s)idle ticks.*stage 0: F0 \.\. \.\. \.\. B0--- F1"),
     ("1f1b", "< pp - stage", "< 1 + stage", "stuck"),
     (
         "zero_bubble",
         "    result, n_micro,",
         "    delay = 0\n    result, n_micro,",
-        "Idle ticks of a stage: 2, for a budget of 1",
+        "idle ticks of a stage: 2, for a budget of 1",
     ),
     ("zero_bubble", "    result, n_micro,", "    delay = 99\n    result, n_micro,", "alive"),
     ("zero_bubble", "shard.postpone(weight_pass)", "weight_pass()", "in the B pass"),
@@ -86,12 +239,12 @@ MISTAKES = [
         "(?s)deadlock: rank 0 waits in send to rank 1.*rank 1 waits in send to rank 0",
     ),
     ("send_order", "stage in (source, target)", "stage == target", r"have F0 and then \[0>1 for"),
-    ("experts", " * gates.flatten()[order, None]", "", "sum of gate x expert"),
+    ("experts", " * gates.flatten()[order, None]", "", "multiplied by its gate"),
     (
         "experts",
         "all_to_all(x[rows], ep, receive, send)",
         "all_to_all(x[rows], ep, receive, send) if sum(receive) else x[:0]",
-        "still make every call",
+        "still make every call|no rank may skip one",
     ),
     (
         "context",
@@ -129,8 +282,8 @@ MISTAKES = [
         "(?s)of 3.*scales by",
     ),
     ("zero1", "shard.start + max", "max", "should cover it once"),
-    ("zero3", "        self.weights.untyped_storage().resize_(0)\n", "", "peak memory"),
-    ("zero3", " + self._buckets_of[following]:", ":", "Gathers during which no layer runs"),
+    ("zero3", "        self.weights.untyped_storage().resize_(0)\n", "", "still has memory"),
+    ("zero3", " + self._buckets_of[following]:", ":", "gathers during which no layer runs"),
     ("zero3", "bucket.wait()", "pass", "on their way"),
     ("collectives", "start_all_gather(parts).wait()", "start_all_gather(parts)", "not waited for"),
     ("collectives", "[x] * group.size)", "[x] * group.size).float()", "is float32"),
@@ -150,41 +303,117 @@ MISTAKES = [
     ("resharding", 'np.memmap(path / file, mode="c")', 'np.fromfile(path / file, "u1")', "budget"),
     ("emergency", '\n        self.declare("SIGTERM")\n', SAVING_HANDLER, "The handler saves"),
     ("emergency", "self.sum(torch.tensor([int(answer)]))", "answer", "stops alone"),
-    ("emergency", "(error := self.wait()) is not None", "(error := None)", "returned before"),
+    (
+        "emergency",
+        "(error := self.wait()) is not None",
+        "(error := None)",
+        "without the checkpoint",
+    ),
 ]
 
 
-def grade(tmp_path, name, text):
-    (path := tmp_path / f"{name}.py").write_text(text)
-    return _grading.grade(COURSE[name], path)
+def grade(tmp_path, name, text, **how):
+    COURSE[name].file_in(tmp_path).write_text(text)
+    return _grading.grade(COURSE[name], tmp_path, **how)
+
+
+def changed(name, old, new):
+    right = (ANSWERS / f"{name}.py").read_text()
+    assert right.count(old) == 1
+    return right.replace(old, new)
 
 
 @pytest.mark.parametrize("name", COURSE)
 def test_the_blank_fails_and_the_books_answer_and_another_pass(tmp_path, name):
-    passed, report = grade(tmp_path, name, _cutting.write_out(COURSE[name], solved=False))
-    assert not passed and "is not written yet" in report
+    result = grade(tmp_path, name, _cutting.write_out(COURSE[name], solved=False))
+    assert not result.passed and "is not written yet" in result.report
     for text in _cutting.write_out(COURSE[name], solved=True), (ANSWERS / f"{name}.py").read_text():
-        passed, report = grade(tmp_path, name, text)
-        assert passed, report
+        result = grade(tmp_path, name, text)
+        assert result.passed, result.report
 
 
 @pytest.mark.parametrize(("name", "old", "new", "told"), MISTAKES, ids=lambda x: x[:20].strip())
 def test_a_plausible_mistake_fails_with_its_own_message(tmp_path, name, old, new, told):
-    right = (ANSWERS / f"{name}.py").read_text()
-    assert right.count(old) == 1
-    passed, report = grade(tmp_path, name, right.replace(old, new))
-    assert not passed and re.search(told, report) and len(report.splitlines()) <= 12, report
+    result = grade(tmp_path, name, changed(name, old, new))
+    assert not result.passed and re.search(told, result.report), result.report
+    assert len(result.report.splitlines()) <= 12, result.report
+
+
+def test_a_method_of_the_students_own_may_have_any_name(tmp_path):
+    text = changed("emergency", "self.handle)\n\n    def handle(", "self)\n\n    def __call__(")
+    result = grade(tmp_path, "emergency", text)
+    assert result.passed, result.report
+
+
+def test_an_answer_may_call_its_other_function_by_the_books_name(tmp_path):
+    text = changed("context", "piece in zigzag(", "piece in parallel.zigzag(")
+    result = grade(tmp_path, "context", f"import parallel\n{text}")
+    assert result.passed, result.report
+
+
+@pytest.mark.parametrize("name", ["commit", pytest.param("emergency", marks=soak)])
+@pytest.mark.parametrize("call", ["fsync", pytest.param("rename", marks=soak)])
+def test_a_slow_disk_fails_no_right_answer(tmp_path, monkeypatch, name, call):
+    real = getattr(os, call)
+
+    def slowly(*args):
+        time.sleep(4)
+        real(*args)
+
+    monkeypatch.setattr(os, call, slowly)
+    result = grade(tmp_path, name, _cutting.write_out(COURSE[name], solved=True))
+    assert result.passed, result.report
+
+
+def test_a_rank_that_crashes_while_the_others_wait_is_no_deadlock(tmp_path):
+    crash = "group.rank == 1 and __import__('os').kill(__import__('os').getpid(), 9)"
+    gather = "group.start_all_gather("
+    result = grade(
+        tmp_path, "collectives", changed("collectives", gather, f"{crash}\n    {gather}")
+    )
+    assert result.report.startswith("Rank 1 of 3 crashed.") and "deadlock" not in result.report
+    assert f"collectives.py, line 6:\n    {crash}" in result.report
+
+
+def test_traffic_that_cannot_be_counted_meets_no_budget(tmp_path):
+    unseen = (
+        "parts[torch.arange(group.size) != group.rank] = 0\n    group.handle.allreduce([parts])"
+    )
+    text = changed("collectives", "group.start_all_gather(parts)", unseen)
+    text = text.replace("group.start_reduce_scatter(parts)", "group.handle.allreduce([parts])")
+    assert "cannot count the bytes" in grade(tmp_path, "collectives", text).report
+
+
+def test_every_case_is_tried_for_marks_and_a_figure_over_its_budget_is_kept(tmp_path):
+    gpipe = changed("1f1b", "< pp - stage", "< n_micro")
+    assert grade(tmp_path, "1f1b", gpipe).cases_passed == 0
+    marks = grade(tmp_path, "1f1b", gpipe, every_case=True).as_json()
+    assert (marks["passed"], marks["cases_passed"], marks["cases"]) == (False, 2, 3)
+    assert marks["figures"] == [
+        {"name": "micro-batches alive on a stage", "value": 2, "budget": 1},
+        {"name": "idle ticks of a stage", "value": 12, "budget": 12},
+    ]
 
 
 @quick
-def test_each_exercise_is_short_and_has_two_mistakes_and_a_row_in_the_docs():
+def test_each_exercise_is_short_and_has_a_question_and_two_mistakes_and_a_row_in_the_docs():
     docs = (ROOT / "docs/exercises.md").read_text()
-    assert re.findall(r"(?m)^\| `(\w+)` \|", docs) == list(COURSE)
+    assert re.findall(r"(?m)^\| `(\w+)` \| \d", docs) == list(COURSE)
     for name, exercise in COURSE.items():
-        cuts = [_cutting._cut(x, solved=True) for x in exercise.functions + exercise.helpers]
+        cuts = [_cutting.cut(x, solved=True) for x in exercise.functions + exercise.helpers]
         code = re.sub(r'(?s)""".*?"""', "", "\n".join(cuts))
-        assert 10 <= len(re.findall(r"(?m)^\s*[^\s#]", code)) <= 25, name
+        assert 10 <= len(re.findall(r"(?m)^\s*[^\s#]", code)) <= 45, name
         assert [mistake[0] for mistake in MISTAKES].count(name) >= 2
+        assert "?" in exercise.question and exercise.task.endswith(exercise.question)
+
+
+@soak
+@pytest.mark.parametrize("name", COURSE)
+def test_the_command_of_each_question_runs(tmp_path, name):
+    python, *arguments = shlex.split(COURSE[name].question.splitlines()[-1])
+    assert python == "python"
+    arguments = [ROOT / word if word == "train.py" else word for word in arguments]
+    subprocess.run([sys.executable, *arguments], env=ENV, cwd=tmp_path, check=True, timeout=240)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +422,7 @@ def test_each_exercise_is_short_and_has_two_mistakes_and_a_row_in_the_docs():
         ("return x +", r"(?s)line 3\n.*return x \+.*SyntaxError"),
         ("return x.shape[7]", r"(?s)line 3, in all_gather:\n +return x.shape\[7\].*IndexError"),
         ("raise SystemExit(0)", "SystemExit"),
-        ("import os; os._exit(0)", "rank 0 crashed"),
+        ("import os; os._exit(0)", r"(?s)Rank 0 of 1 crashed.*line 3"),
         ("return THE_BOOKS(x, group, dim)", "write it yourself"),
         ("while True: pass", r"(?s)line 3.*does every loop end"),
         ("import time; time.sleep(999)", r"rank 0 waits at collectives\.py:3"),
@@ -201,9 +430,10 @@ def test_each_exercise_is_short_and_has_two_mistakes_and_a_row_in_the_docs():
 )
 def test_whatever_an_answer_does_the_check_ends_and_says_where(tmp_path, monkeypatch, body, told):
     monkeypatch.setattr(_grading, "_MOST_CPU", 1)
+    monkeypatch.setattr(launcher, "PATIENCE_ELSEWHERE", 2)
     text = "from parallel import all_gather as THE_BOOKS\ndef all_gather(x, group, dim):\n"
-    passed, report = grade(tmp_path, "collectives", f"{text}    {body}\nreduce_scatter = 0\n")
-    assert not passed and re.search(told, report), report
+    result = grade(tmp_path, "collectives", f"{text}    {body}\nreduce_scatter = 0\n")
+    assert not result.passed and re.search(told, result.report), result.report
 
 
 def test_a_student_starts_and_checks_and_a_teacher_grades(tmp_path):
@@ -222,6 +452,8 @@ def test_a_student_starts_and_checks_and_a_teacher_grades(tmp_path):
     tool("exercise", folder, ["--json", grades]).succeeds()
     found = {grade["name"]: grade["passed"] for grade in json.loads(grades.read_text())}
     assert found == {name: name == "1f1b" for name in COURSE}
+    found = {grade["name"]: grade["cases_passed"] for grade in json.loads(grades.read_text())}
+    assert found == dict.fromkeys(COURSE, 0) | {"1f1b": len(COURSE["1f1b"].cases)}
     assert changes == subprocess.check_output(["find", ROOT, "-name", "*.py", "-newer", __file__])
     assert "1f1b" in tool("exercise", "check nothing").fails().output
 

@@ -1,61 +1,93 @@
-"""The exercises, in the tour's order. Each has a text in tasks/, and a check."""
+"""The exercises, in the tour's order. Each has its text in tasks/, and its cases in a module."""
 
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from parallel import Group
-from tools.exercise import _layers, _pipelines, _replicas, _saving
+from tools.exercise import _from_nothing, _layers, _pipelines, _replicas, _saving  # noqa: F401
+from tools.exercise._judging import CASES
 
-
-class Exercise(NamedTuple):
-    name: str
-    check: Callable[[Group], Iterator[str]]  # on every rank. It yields what a pass prints
-    worlds: tuple[int, ...]  # the numbers of ranks to check on, one after the other
-    functions: list[str]  # to write, by their names in the book
-    helpers: list[str]  # of the book's answer alone
-    title: str
-    task: str
-    hint: str
+SOLUTIONS = "tools.exercise._solutions"  # of the exercises that are not cut from the book
 
 
-def _exercise(check: Callable, worlds: tuple[int, ...], write: str, helpers: str = "") -> Exercise:
-    """In `write`, a name without its module is of the module before it."""
-    name, names, module = check.__name__.removeprefix("check_"), [], ""
-    for word in write.split():
-        module = word.removesuffix(":") if word.endswith(":") else module
-        names += [] if word.endswith(":") else [f"{module}.{word}"]
-    text = Path(__file__).with_name("tasks").joinpath(f"{name}.txt").read_text(encoding="utf-8")
-    task, hint = map(str.strip, text.split("\nHint: "))
-    own = [f"{module}.{word}" for word in helpers.split()]
-    return Exercise(name, check, worlds, names, own, task.splitlines()[0].rstrip("."), task, hint)
+class Exercise:
+    def __init__(self, name: str, write: str, helpers: str = "", taken_out: str = "") -> None:
+        """The last three are lists of `module:name`, with spaces between them."""
+        self.name = name
+        self.functions = write.split()  # which the student writes
+        self.helpers = helpers.split()  # which only the book's answer has
+        # None of these may be called, since each would do the student's work.
+        self.taken_out = self.functions + taken_out.split()
+        self.cases = CASES[name]
+
+        text = Path(__file__).with_name("tasks").joinpath(f"{name}.txt").read_text("utf-8")
+        self.task, self.hint = text.strip().split("\n\nHint: ")
+        self.title = self.task.partition(".\n")[0]
+        self.question = self.task.partition("\n\nQuestion: ")[2]
+
+    def file_in(self, folder: Path) -> Path:
+        return folder / f"{self.name}.py"
 
 
-_LINEAR = "parallel: column_linear row_linear"
-_SUMS = "DataParallel.after_backward DataParallel.finish_sums Bucket.start_sum_over_copies"
-_SHARES = "DataParallel.squared_norm DataParallel.clip Bucket._share_of Bucket.squares"
-_GATHERS = "DataParallel.weights_of Bucket.start_gather Bucket.release"
-_STOPS = "Ranks.vote Emergency.__init__ Emergency.declare Checkpointer.emergency_save"
-_PAIR, _MIRRORS = "parallel: all_gather reduce_scatter", "_Collective _gather _scatter"
-_SWIGLU = "model: SwiGLU.activation SwiGLU.forward FeedForward.forward"
-_STATS = "parallel: softmax_stats merge_stats vocab_parallel_stats"
-_SPLIT = "parallel: _add_weight_passes _SplitBackward.backward"
 _ALL = [
-    _exercise(_replicas.check_loss, (1, 3, 4), "train: Trainer._count model: Batch.add_loss"),
-    _exercise(_layers.check_collectives, (1, 3), _PAIR, _MIRRORS),
-    _exercise(_layers.check_feed_forward, (1, 2, 3), f"{_LINEAR} {_SWIGLU}"),
-    _exercise(_layers.check_vocab_loss, (1, 2, 3), _STATS),
-    _exercise(_pipelines.check_1f1b, (1, 3), "parallel: make_schedule"),
-    _exercise(_pipelines.check_zero_bubble, (1, 3), _SPLIT),
-    _exercise(_pipelines.check_send_order, (1, 3), "parallel: _program"),
-    _exercise(_layers.check_experts, (1, 2, 3), "parallel: visit_experts"),
-    _exercise(_layers.check_context, (1, 2, 3), "parallel: zigzag context_parallel_attention"),
-    _exercise(_replicas.check_mesh, (1, 4), "parallel: lay_out my_group"),
-    _exercise(_replicas.check_gradient_sums, (1, 2, 3), f"parallel: {_SUMS}"),
-    _exercise(_replicas.check_zero1, (1, 3, 4), f"parallel: {_SHARES}"),
-    _exercise(_replicas.check_zero3, (3,), f"parallel: {_GATHERS}"),
-    _exercise(_saving.check_commit, (1,), "checkpoint: _commit"),
-    _exercise(_saving.check_resharding, (1,), "checkpoint: load"),
-    _exercise(_saving.check_emergency, (3,), f"checkpoint: {_STOPS}"),
+    Exercise(
+        "data_parallel",
+        f"{SOLUTIONS}:join_group {SOLUTIONS}:Replica.__init__ {SOLUTIONS}:Replica.backward",
+        helpers=f"{SOLUTIONS}:Replica._take_grad {SOLUTIONS}:Replica._start_sum",
+    ),
+    Exercise("loss", "train:Trainer._count model:Batch.add_loss"),
+    Exercise(
+        "collectives",
+        "parallel:all_gather parallel:reduce_scatter",
+        helpers="parallel:_Collective parallel:_gather parallel:_scatter",
+        taken_out="""parallel:_Collective.apply parallel:_gather parallel:_scatter
+        torch.distributed.nn.functional:all_gather torch.distributed.nn.functional:reduce_scatter
+        torch.distributed.nn.functional:all_reduce torch.distributed.nn.functional:broadcast
+        torch.distributed.nn.functional:all_to_all torch.distributed.nn.functional:gather
+        torch.distributed.nn.functional:reduce torch.distributed.nn.functional:scatter
+        torch.distributed.nn.functional:all_to_all_single
+        torch.distributed.nn.functional:_all_gather_base""",
+    ),
+    Exercise(
+        "feed_forward",
+        """parallel:column_linear parallel:row_linear
+        model:SwiGLU.activation model:SwiGLU.forward model:FeedForward.forward""",
+    ),
+    Exercise(
+        "vocab_loss", "parallel:softmax_stats parallel:merge_stats parallel:vocab_parallel_stats"
+    ),
+    Exercise("pipeline", f"{SOLUTIONS}:run_stage", helpers=f"{SOLUTIONS}:_exchange"),
+    Exercise("1f1b", "parallel:make_schedule"),
+    Exercise("zero_bubble", "parallel:_add_weight_passes parallel:_SplitBackward.backward"),
+    Exercise("send_order", "parallel:_program"),
+    Exercise("experts", "parallel:visit_experts"),
+    Exercise("context", "parallel:zigzag parallel:context_parallel_attention"),
+    Exercise("mesh", "parallel:lay_out parallel:my_group"),
+    Exercise(
+        "gradient_sums",
+        """parallel:DataParallel.after_backward parallel:DataParallel.finish_sums
+        parallel:Bucket.start_sum_over_copies""",
+    ),
+    Exercise(
+        "zero1",
+        """parallel:DataParallel.squared_norm parallel:DataParallel.clip
+        parallel:Bucket._share_of parallel:Bucket.squares""",
+    ),
+    Exercise(
+        "zero3",
+        "parallel:DataParallel.weights_of parallel:Bucket.start_gather parallel:Bucket.release",
+    ),
+    Exercise("commit", "checkpoint:_commit"),
+    Exercise("resharding", "checkpoint:load"),
+    Exercise(
+        "emergency",
+        """checkpoint:Ranks.vote checkpoint:Emergency.__init__ checkpoint:Emergency.declare
+        checkpoint:Checkpointer.emergency_save""",
+    ),
 ]
 COURSE = {exercise.name: exercise for exercise in _ALL}
+
+
+def parts_of(name: str) -> tuple[str, str, str]:
+    """The module, the class (or "") and the last word of a name such as `model:Batch.add_loss`."""
+    module, path = name.split(":")
+    kind, _, word = path.rpartition(".")
+    return module, kind, word

@@ -1,100 +1,95 @@
-"""Cut an exercise's file from the book, and put a student's functions in the place of its own."""
+"""Cut an exercise's file from the book: the signatures alone, or the whole answer."""
 
 import ast
-import functools
 import importlib
 import inspect
-import itertools
 import re
-import sys
-import types
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
 
-from tools.exercise._course import Exercise
-from tools.exercise._judging import Wrong
+from tools.exercise._course import SOLUTIONS, Exercise, parts_of
 
-_MENTION = r"(?<![.\w])(\w+(?=[.(])|[A-Z]{4,})"  # a call, a module or a constant
+_MENTION = r"(?<![.\w])(\w+(?=[.(])|[A-Z]{4,})"  # in a task: a call, a module or a constant
+_Definition = ast.FunctionDef | ast.ClassDef
 
 
-@functools.cache
-def _source(module: str) -> tuple[list[str], ast.Module]:
-    text = inspect.getsource(importlib.import_module(module))
-    return text.splitlines(), ast.parse(text)
+def _source(module: str) -> str:
+    return inspect.getsource(importlib.import_module(module))
 
 
-def _cut(name: str, solved: bool) -> str:
+def _find(word: str, body: list[ast.stmt]) -> _Definition:
+    return next(node for node in body if isinstance(node, _Definition) and node.name == word)
+
+
+def cut(name: str, solved: bool) -> str:
     """A function or a class. If not `solved`, only its signature: docstrings give answers away."""
-    module, *path = name.split(".")
-    node: Any = _source(module)[1]
-    for word in path:
-        node = next(child for child in node.body if getattr(child, "name", None) == word)
+    module, kind, word = parts_of(name)
+    source = _source(module)
+    body = ast.parse(source).body
+    if kind:
+        body = _find(kind, body).body
+    node = _find(word, body)
     first = min(each.lineno for each in [node, *node.decorator_list])
-    last = node if solved else node.returns
-    lines = _source(module)[0][first - 1 : last.end_lineno]
-    lines += [] if solved else [" " * (node.col_offset + 4) + "raise NotImplementedError"]
+    lines = source.splitlines()
+    if isinstance(node, ast.FunctionDef) and node.returns and not solved:
+        blank = " " * (node.col_offset + 4) + "raise NotImplementedError"
+        lines = [*lines[first - 1 : node.returns.end_lineno], blank]
+    else:
+        lines = lines[first - 1 : node.end_lineno]
     return re.sub(r" +# type: ignore.*", "", "\n".join(lines))
 
 
-def _imports(module: str, wanted: set[str]) -> set[str]:
+def _imports(module: str, names: set[str]) -> set[str]:
     """A line for each of these names that the module has, which imports it as the module does."""
-    lines = {name: f"from {module} import {name}" for name in vars(sys.modules[module])}
-    for node in _source(module)[1].body:
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
+    lines = {name: f"from {module} import {name}" for name in vars(importlib.import_module(module))}
+    for node in ast.parse(_source(module)).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
             origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
-            lines[alias.asname or alias.name] = f"{origin}import {ast.unparse(alias)}"
-    return {lines[name] for name in wanted & lines.keys()}
+            for alias in node.names:
+                lines[alias.asname or alias.name] = f"{origin}import {ast.unparse(alias)}"
+    return {lines[name] for name in names if name in lines}
+
+
+def _joined(imports: set[str]) -> str:
+    """With one line for all that comes from one module."""
+    names_from = defaultdict(list)
+    lines = []
+    for line in sorted(imports):
+        origin, name = line.split("import ")
+        if origin:
+            names_from[origin].append(name)
+        else:
+            lines.append(line)
+    lines += [f"{origin}import {', '.join(names)}" for origin, names in names_from.items()]
+    return "\n".join(lines)
 
 
 def write_out(exercise: Exercise, solved: bool) -> str:
     """The file. A blank one imports what its signatures and its task mention."""
-    names, parts, imports = exercise.helpers * solved + exercise.functions, [], {"import torch"}
-    defined = {name.split(".")[1] for name in names}
-    for owner, its in itertools.groupby(names, lambda name: name.rpartition(".")[0]):
-        (module, _, kind), cuts = owner.partition("."), [_cut(name, solved) for name in its]
-        opening = f"class {kind}:  # these take the place of the methods of {owner}\n" * bool(kind)
-        parts.append(opening + ("\n\n" if kind else "\n\n\n").join(cuts))
-        used = {node.id for node in ast.walk(ast.parse(parts[-1])) if isinstance(node, ast.Name)}
-        used |= set() if solved else {*re.findall(_MENTION, exercise.task)}
+    names = exercise.functions + exercise.helpers if solved else exercise.functions
+    cuts = defaultdict(list)  # by module and class
+    defined = set()
+    for name in names:
+        module, kind, word = parts_of(name)
+        cuts[module, kind].append(cut(name, solved))
+        defined.add(kind or word)
+
+    parts = []
+    imports = {"import torch"}
+    for (module, kind), functions in cuts.items():
+        code = "\n\n\n".join(functions)
+        if kind:
+            remark = f"  # these take the place of the methods of {module}.{kind}"
+            if module == SOLUTIONS:
+                remark = ""
+            code = f"class {kind}:{remark}\n" + "\n\n".join(functions)
+        parts.append(code)
+        used = {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+        if not solved:
+            used.update(re.findall(_MENTION, exercise.task))
         imports |= _imports(module, used - defined)
 
-    lines = sorted(line for line in imports if line.startswith("import"))
-    for origin, its in itertools.groupby(sorted(imports - {*lines}), lambda x: x.split()[1]):
-        lines.append(f"from {origin} import {', '.join(line.split(' import ')[1] for line in its)}")
-    check = f"Check it with: python -m tools.exercise check {exercise.name}"
-    head = f'"""{exercise.task}\n\n{check}\n"""\n\nfrom __future__ import annotations\n\n'
-    return "\n\n\n".join([head + "\n".join(lines), *parts]) + "\n"
-
-
-def _replace(name: str, new: Any) -> None:
-    """In the book, and wherever it has been imported by its name."""
-    module, *kind, word = name.split(".")
-    owner = functools.reduce(getattr, kind, importlib.import_module(module))
-    old = vars(owner).get(word)
-    for each in [owner] if kind else list(sys.modules.values()):
-        if getattr(each, "__dict__", {}).get(word) is old:
-            setattr(each, word, new)
-    function = inspect.unwrap(new) if callable(new) else None
-    if inspect.isfunction(function) and function.__closure__:  # so that `super()` works
-        for cell, free in zip(function.__closure__, function.__code__.co_freevars, strict=True):
-            cell.cell_contents = owner if free == "__class__" else cell.cell_contents
-
-
-def put_in(exercise: Exercise, path: Path) -> None:
-    """For this process. The book's answers go first, so that the file cannot import them."""
-    for name in exercise.functions:
-
-        def gone(*_: Any, name: str = name, **__: Any) -> None:
-            raise Wrong(f"The book's own {name} is taken out for this exercise: write it yourself.")
-
-        _replace(name, gone)
-    answer = sys.modules["answer"] = types.ModuleType("answer")
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(answer))
-    for name in exercise.functions:
-        _, *kind, word = name.split(".")
-        theirs = getattr(vars(answer).get(kind[0]), "__dict__", {}) if kind else vars(answer)
-        if word not in theirs:
-            raise Wrong(f"{path.name} has no {'.'.join([*kind, word])}: keep the names as given.")
-        added = [key for key in theirs if kind and not key.startswith("__")]  # its own methods
-        for key in {word, *added}:
-            _replace(f"{name.rpartition('.')[0]}.{key}", theirs[key])
+    head = (
+        f'"""{exercise.task}\n\nCheck it with: python -m tools.exercise check {exercise.name}\n"""'
+        f"\n\nfrom __future__ import annotations\n\n{_joined(imports)}"
+    )
+    return "\n\n\n".join([head, *parts]) + "\n"

@@ -1,152 +1,264 @@
-"""The checks of schedules, first as lists and then in a real step."""
+"""The cases of schedules, first as lists and then in a real step."""
 
-import itertools
-import types
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from itertools import chain, product
+from types import SimpleNamespace
 
 import torch
+from torch import Tensor
 
 import parallel
 from parallel import Action, Group, Schedule, Transfer
 from tools._common import collectives, tensor_counter
-from tools.exercise import _steps
-from tools.exercise._judging import Wrong, backward, budget, expect, leaf, random, trying
+from tools.exercise._judging import Wrong, backward, budget, case, expect, leaf, randn, trying
+from tools.exercise._steps import expect_a_right_step, new_trainer
 
 # Each is a number of stages and a number of micro-batches.
 _SIZES = [(1, 2), (2, 1), (2, 2), (2, 3), (3, 1), (3, 2), (3, 3), (5, 6), (4, 8), (3, 6)]
+_Event = Action | Transfer
+
+# --- Pictures ------------------------------------------------------------------------------------
 
 
-def _short(event: Any) -> str:
+def _short(event: _Event, with_chunk: bool = False) -> str:
     if isinstance(event, Transfer):
-        return f"[{event.source}>{event.target} for {_short(event.needed_by)}]"
+        return f"[{event.source}>{event.target} for {_short(event.needed_by, with_chunk)}]"
+    if with_chunk:
+        return f"{event.kind}{event.micro}/{event.chunk}"
     return f"{event.kind}{event.micro}"
 
 
-def _as_lists(lists: list) -> str:
-    return "\n".join(f"    stage {n}: {' '.join(map(_short, its))}" for n, its in enumerate(lists))
+def _as_lists(lists: Sequence[Sequence[_Event]], with_chunk: bool = False) -> str:
+    lines = []
+    for stage, events in enumerate(lists):
+        lines.append(f"    stage {stage}: " + " ".join(_short(x, with_chunk) for x in events))
+    if with_chunk:
+        lines.append("    (F0/2 is the F of micro-batch 0 through chunk 2.)")
+    return "\n".join(lines)
 
 
 def _drawn(schedule: Schedule, ticks: dict[Action, range]) -> str:
-    rows = [[".. "] * max(when.stop for when in ticks.values()) for _ in schedule]
-    for row, actions in zip(rows, schedule, strict=True):
-        for action, when in ((action, ticks[action]) for action in actions):
-            cell = _short(action).ljust(3 * len(when) - 1, "-") + " "
-            row[when.start : when.stop] = [cell] + [""] * (len(when) - 1)
-    return "\n".join(f"    stage {n}: {''.join(row).rstrip()}" for n, row in enumerate(rows))
+    lines = []
+    for stage, actions in enumerate(schedule):
+        line = ""
+        for action in actions:
+            line += ".. " * (ticks[action].start - len(line) // 3)
+            line += _short(action).ljust(3 * len(ticks[action]) - 1, "-") + " "
+        lines.append(f"    stage {stage}: {line.rstrip()}")
+    return "\n".join(lines)
 
 
-def _judge(name: str, kinds: str, pp: int, n_micro: int) -> Iterator[str]:
-    """The budgets are the papers'. A micro-batch is alive from its F to its last pass."""
+# --- Schedules -----------------------------------------------------------------------------------
+
+
+def _timed(name: str, kinds: str, pp: int, n_micro: int) -> tuple[Schedule, dict[Action, range]]:
+    """The answer's schedule, which has to have each pass once, in an order that can run."""
     trying(f"{pp} stage(s) and {n_micro} micro-batch(es).")
     schedule = parallel.make_schedule(name, pp, n_micro)
-    if len(schedule) != pp or not all(type(x) is Action for its in schedule for x in its):
+    if len(schedule) != pp or not all(type(x) is Action for x in chain(*schedule)):
         raise Wrong(f"Expected {pp} list(s) of Action, one for each stage, and got {schedule}.")
     for stage, actions in enumerate(schedule):
-        wanted = Counter(Action(kind, stage, micro) for kind in kinds for micro in range(n_micro))
-        for action in (wanted - Counter(actions)) + (Counter(actions) - wanted):
-            problem = f"Stage {stage} has {action} {actions.count(action)} times"
-            raise Wrong(f"{problem}, and should have it {wanted[action]}.\n{_as_lists(schedule)}")
+        wanted = Counter(Action(*fields) for fields in product(kinds, [stage], range(n_micro)))
+        for action in [*wanted, *actions]:
+            if actions.count(action) != wanted[action]:
+                raise Wrong(
+                    f"Stage {stage} has {action} {actions.count(action)} times, and should have "
+                    f"it {wanted[action]}.\n{_as_lists(schedule)}"
+                )
     try:
-        picture = _drawn(schedule, ticks := parallel.timeline(schedule))
+        return schedule, parallel.timeline(schedule)
     except parallel.EditError as error:
         raise Wrong(f"{error}.\n{_as_lists(schedule)}".replace("; ", ";\n")) from None
 
-    for stage, actions in reversed(list(enumerate(schedule))):
-        alive = max(itertools.accumulate((x.kind == "F") - (x.kind == kinds[-1]) for x in actions))
-        advice = f"{picture}\nEach F keeps its activations until its {kinds[-1]}."
-        most = min(n_micro, pp if "W" in kinds else pp - stage)
-        line = budget(f"micro-batches alive on stage {stage}", alive, most, advice)
-    if n_micro >= pp or "W" not in kinds:
-        idle = max(when.stop for when in ticks.values()) - 3 * n_micro
-        advice = f"{picture}\nEach .. is a tick in which a stage has nothing to do."
-        yield budget("idle ticks of a stage", idle, (pp - 1) * (1 if "W" in kinds else 3), advice)
-    yield line
-    yield f"the timeline: {pp} stages and {n_micro} micro-batches\n{picture}"
+
+def _expect_few_alive(name: str, kinds: str, limit: Callable[[int, int], int]) -> None:
+    """A micro-batch is alive from its F to its last pass. `limit` is of `pp` and a stage."""
+    for pp, n_micro in _SIZES:
+        schedule, ticks = _timed(name, kinds, pp, n_micro)
+        advice = f"{_drawn(schedule, ticks)}\nEach F keeps its activations until its {kinds[-1]}."
+        for stage, actions in enumerate(schedule):
+            alive = most = 0
+            for action in actions:
+                alive += (action.kind == "F") - (action.kind == kinds[-1])
+                most = max(most, alive)
+            budget("micro-batches alive on a stage", most, limit(pp, stage), advice)
 
 
-def check_1f1b(me: Group) -> Iterator[str]:
-    for pp, n_micro in _SIZES if me.size == 1 else []:
-        yield from _judge("1f1b", "FB", pp, n_micro)
-    yield from [_steps.expect_a_right_step(f"--pp {me.size}")] if me.size > 1 else []
+def _expect_little_idling(name: str, kinds: str, pp: int, n_micro: int, most: int) -> str:
+    schedule, ticks = _timed(name, kinds, pp, n_micro)
+    picture = _drawn(schedule, ticks)
+    idle = max(when.stop for when in ticks.values()) - 3 * n_micro
+    advice = f"{picture}\nEach .. is a tick in which a stage has nothing to do."
+    budget("idle ticks of a stage", idle, most, advice)
+    return f"The timeline of {pp} stages and {n_micro} micro-batches:\n{picture}"
 
 
-def _judge_split_backward(transpose: bool) -> Iterator[str]:
-    trying(f"y = x @ weight{'.T' * transpose}, with 2 x 3 tokens and a (60, 50) weight.")
-    x, weight = random(2, 3, 50 if transpose else 60), random(60, 50, seed=1)
-    later, added = list[Any](), list[Any]()
-    plain_x, plain_weight = leaf(x), leaf(weight)
-    y = plain_x @ (plain_weight.T if transpose else plain_weight)
-    backward(y, dy := random(*y.shape, seed=2))
+@case("1f1b", 1)
+def check_1f1b_memory(_: Group) -> None:
+    _expect_few_alive("1f1b", "FB", lambda pp, stage: pp - stage)
 
-    bucket = types.SimpleNamespace(add=lambda _, term: added.append(term))
-    shard = types.SimpleNamespace(param=leaf(weight), postpone=later.append, bucket=bucket)
+
+@case("1f1b", 1)
+def check_1f1b_bubble(_: Group) -> str:
+    for pp, n_micro in _SIZES:
+        picture = _expect_little_idling("1f1b", "FB", pp, n_micro, most=3 * (pp - 1))
+    return picture
+
+
+@case("1f1b", 3)
+def check_1f1b_step(_: Group) -> None:
+    expect_a_right_step(new_trainer("--pp 3"))
+
+
+@case("zero_bubble", 1)
+def check_zero_bubble_memory(_: Group) -> None:
+    _expect_few_alive("zero-bubble", "FBW", lambda pp, stage: pp)
+
+
+@case("zero_bubble", 1)
+def check_zero_bubble_bubble(_: Group) -> str:
+    for pp, n_micro in _SIZES:
+        if n_micro >= pp:
+            picture = _expect_little_idling("zero-bubble", "FBW", pp, n_micro, most=pp - 1)
+    return picture
+
+
+def _try_split_backward(tokens: tuple[int, ...], transpose: bool) -> None:
+    weight = leaf(randn(60, 50, seed=1))
+    x = leaf(randn(*tokens, 50 if transpose else 60))
+    y = x @ (weight.T if transpose else weight)
+    dy = randn(*y.shape, seed=2)
+    backward(y, dy)
+
+    trying(f"x is {tuple(x.shape)}, W is (60, 50), and ctx.transpose is {transpose}.")
+    postponed: list[Callable] = []
+    terms: list[Tensor] = []
+    bucket = SimpleNamespace(add=lambda _, term: terms.append(term))
+    shard = SimpleNamespace(param=leaf(weight), postpone=postponed.append, bucket=bucket)
     shard.param.shard = shard
-    y = parallel._SplitBackward.apply(x := leaf(x), shard.param, transpose)
+    my_x = leaf(x)
+    y = parallel._SplitBackward.apply(my_x, shard.param, transpose)
     with tensor_counter.counting("cpu") as memory:
         backward(y, dy)
-    expect("The gradient of x", x.grad, plain_x.grad)
-    if added or shard.param.grad is not None:
+    expect("The gradient of x", my_x.grad, x.grad)
+    if terms or shard.param.grad is not None:
         raise Wrong("The weight got its gradient in the B pass. Leave that to shard.postpone.")
     advice = "That is enough for the weight's gradient, whose matmul belongs in the W pass."
-    yield budget("bytes that a B pass allocates", memory.peak, weight.nbytes - 1, advice)
+    budget("bytes that a B pass allocates", memory.peak, weight.nbytes - 1, advice)
     with torch.no_grad():
-        for weight_pass in later:
+        for weight_pass in postponed:
             weight_pass()
-    total = sum(added) if added else None
-    expect("What the W pass adds to the bucket", total, plain_weight.grad)
+    expect("What the W pass adds to the bucket", sum(terms), weight.grad)
 
 
-def check_zero_bubble(me: Group) -> Iterator[str]:
-    if me.size > 1:
-        yield _steps.expect_a_right_step(f"--pp {me.size} --schedule zero-bubble")
-        return
-    for pp, n_micro in _SIZES:
-        yield from _judge("zero-bubble", "FBW", pp, n_micro)
-    yield from itertools.chain(_judge_split_backward(False), _judge_split_backward(True))
+@case("zero_bubble", 1)
+def check_split_backward(_: Group) -> None:
+    for tokens, transpose in product([(6,), (2, 3), (1, 2, 3)], [False, True]):
+        _try_split_backward(tokens, transpose)
 
 
-def _judge_program(schedule: Schedule, train: bool) -> None:
+@case("zero_bubble", 3)
+def check_zero_bubble_step(_: Group) -> None:
+    expect_a_right_step(new_trainer("--pp 3 --schedule zero-bubble"))
+
+
+# --- The order of sends and receives -------------------------------------------------------------
+
+
+def _as_call(transfer: Transfer, stage: int, with_chunk: bool) -> collectives.Op:
+    """The name of the action stands for the message's content."""
+    content = _short(transfer.needed_by, with_chunk)
+    where = f"for {content}"
+    if stage == transfer.source:
+        return collectives.Op("send", "pp", "", content, {transfer.target: 1}, {}, where=where)
+    return collectives.Op("recv", "pp", "", content, {}, {transfer.source: 1}, where=where)
+
+
+def _orders(schedule: Schedule, stage: int) -> dict[Transfer, list[_Event]]:
+    """Each transfer of this stage and the action at this end of it, in the order that they need."""
     stage_of = parallel.placement(schedule)
-    programs = [list(parallel._program(schedule, stage, train)) for stage in range(len(schedule))]
-    wanted = [[x for x in actions if train or x.kind == "F"] for actions in schedule]
-    shown, records = _as_lists(programs), []
+    orders: dict[Transfer, list[_Event]] = {}
+    for action in chain(*schedule):
+        maker = parallel.waits_for(action, len(stage_of)) or action
+        transfer = Transfer(stage_of[maker.chunk], stage_of[action.chunk], action)
+        if transfer.source == stage != transfer.target:
+            orders[transfer] = [maker, transfer]
+        if transfer.target == stage != transfer.source:
+            orders[transfer] = [transfer, action]
+    return orders
+
+
+def _programs(name: str, pp: int, n_micro: int, train: bool) -> tuple[Schedule, list[list[_Event]]]:
+    """The actions that are to run, and the answer's lists for them, which must not hang."""
+    trying(f"{name} with {pp} stage(s) and {n_micro} micro-batch(es), and train={train}.")
+    whole = parallel.make_schedule(name, pp, n_micro, 2)
+    programs = [list(parallel._program(whole, stage, train)) for stage in range(pp)]
+    schedule = [[x for x in actions if train or x.kind == "F"] for actions in whole]
+    with_chunk = len(parallel.placement(whole)) > pp
+    shown = _as_lists(programs, with_chunk)
+
+    records = []
     for stage, program in enumerate(programs):
-        if [event for event in program if isinstance(event, Action)] != wanted[stage]:
-            raise Wrong(f"Stage {stage}'s actions should be\n{_as_lists(wanted)}\nand are\n{shown}")
-        orders = {}  # for each transfer of this stage, what has to come before what
-        for action in itertools.chain(*wanted):
-            maker = parallel.waits_for(action, len(stage_of)) or action
-            move = Transfer(stage_of[maker.chunk], stage_of[action.chunk], action)
-            if move.source != move.target and stage in move[:2]:
-                orders[move] = [maker, move] if stage == move.source else [move, action]
-        own = [event for event in program if isinstance(event, Transfer)]
-        for stray in (move for move in own if move not in orders):
-            raise Wrong(f"Stage {stage} has {stray}.\nNo such input comes from or goes to it.")
-        for order in (x for x in orders.values() if [*filter(x.__contains__, program)] != x):
-            rule = " and then ".join(map(_short, order))
-            raise Wrong(f"Stage {stage} should have {rule}, once each.\n{shown}")
-        records.append([[_as_call(transfer, stage)] for transfer in own])
+        if [event for event in program if isinstance(event, Action)] != schedule[stage]:
+            wanted = " ".join(_short(action, with_chunk) for action in schedule[stage])
+            raise Wrong(f"Stage {stage}'s actions should be {wanted}.\n{shown}")
+        orders = _orders(schedule, stage)
+        transfers = [event for event in program if isinstance(event, Transfer)]
+        for transfer in transfers:
+            if transfer not in orders:
+                raise Wrong(f"Stage {stage} has {transfer}.\nNo such input comes from or to it.")
+        for order in orders.values():
+            if [event for event in program if event in order] != order:
+                first, second = (_short(event, with_chunk) for event in order)
+                raise Wrong(f"Stage {stage} should have {first} and then {second}, once.\n{shown}")
+        records.append([[_as_call(transfer, stage, with_chunk)] for transfer in transfers])
     if problem := collectives.replay(records):
         rule = "On NCCL a send blocks until it is received, and messages match by their order."
         raise Wrong(f"{problem}.\n{shown}\n{rule}".replace("; ", ";\n"))
+    return schedule, programs
 
 
-def _as_call(transfer: Transfer, stage: int) -> collectives.Op:
-    """The name of the action stands for the message's content."""
-    is_sent, what = stage == transfer.source, _short(transfer.needed_by)
-    sizes = ({transfer.target: 1}, {}) if is_sent else ({}, {transfer.source: 1})
-    content = f"{what} of chunk {transfer.needed_by.chunk}"
-    return collectives.Op(("recv", "send")[is_sent], "pp", "", content, *sizes, "", f"for {what}")
+def _duration(programs: list[list[_Event]], ticks: dict[Action, range]) -> int:
+    """In ticks, if a transfer takes no time but waits until both stages have come to it."""
+    queues = [deque(program) for program in programs]
+    clocks = [0] * len(programs)
+    while any(queues):
+        for stage, queue in enumerate(queues):
+            event = queue[0] if queue else None
+            if isinstance(event, Action):
+                clocks[stage] += len(ticks[event])
+                queue.popleft()
+            elif event and queues[event.source][0] == queues[event.target][0]:
+                now = max(clocks[event.source], clocks[event.target])
+                for end in event.source, event.target:
+                    clocks[end] = now
+                    queues[end].popleft()
+    return max(clocks)
 
 
-def check_send_order(me: Group) -> Iterator[str]:
-    if me.size > 1:
-        yield _steps.expect_a_right_step(f"--pp {me.size} --n-layer 6 --schedule interleaved")
-        return
-    cases = list(itertools.product(_SIZES, parallel.SCHEDULES, (True, False)))
-    for (pp, n_micro), name, train in cases:
-        trying(f"{name} with {pp} stage(s) and {n_micro} micro-batch(es), and train={train}.")
-        _judge_program(parallel.make_schedule(name, pp, n_micro, 2), train)
-    yield f"deadlocks under NCCL's rules: 0 in {len(cases)} schedules"
+@case("send_order", 1)
+def check_training_order(_: Group) -> None:
+    for (pp, n_micro), name in product(_SIZES, parallel.SCHEDULES):
+        _programs(name, pp, n_micro, train=True)
+
+
+@case("send_order", 1)
+def check_evaluation_order(_: Group) -> None:
+    for (pp, n_micro), name in product(_SIZES, parallel.SCHEDULES):
+        _programs(name, pp, n_micro, train=False)
+
+
+@case("send_order", 1)
+def check_stages_work_at_once(_: Group) -> None:
+    for train, name in product([True, False], parallel.SCHEDULES):
+        schedule, programs = _programs(name, 4, 8, train)
+        ticks = parallel.timeline(schedule)
+        work = sum(len(ticks[action]) for action in schedule[0])
+        advice = f"A stage works for {work} ticks. Follow the timeline, so that all work at once."
+        budget("idle ticks of a stage", _duration(programs, ticks) - work, 1.5 * work, advice)
+
+
+@case("send_order", 3)
+def check_send_order_step(_: Group) -> None:
+    expect_a_right_step(new_trainer("--pp 3 --n-layer 6 --schedule interleaved"))
