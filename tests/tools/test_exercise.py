@@ -64,6 +64,22 @@ EVERY_EXPERT_ON_EVERY_ROW = """    arrived = all_to_all(x[rows], ep, receive, se
 # An exercise, a part of its answer in answers/, what a student writes instead, and the message.
 MISTAKES = [
     ("data_parallel", "rank=rank, world_size=world", "rank=0, world_size=1", "as rank 0 of 1"),
+    ("data_parallel", "{os.environ['MASTER_PORT']}", "1", "not at the given MASTER_PORT"),
+    (
+        "data_parallel",
+        "        self.ready.clear()\n",
+        "        self.ready.clear()\n"
+        "        self.buckets[0][0].register_post_accumulate_grad_hook(self.hook)\n"
+        "        self.buckets[0][-1].register_post_accumulate_grad_hook(self.hook)\n",
+        "registered twice",
+    ),
+    (
+        "data_parallel",
+        "            if param.requires_grad:\n",
+        "            param.grad = None if param.requires_grad else param * 0\n"
+        "            if param.requires_grad:\n",
+        "frozen parameter has got",
+    ),
     ("data_parallel", ", *model.buffers()]", "]", "(?s)scale is wrong.*every buffer"),
     ("data_parallel", "dist.all_reduce(count)", "count *= dist.get_world_size()", "ranks' means"),
     ("data_parallel", "self.ready.clear()", "self.buckets = []", "left over from the step before"),

@@ -3,7 +3,10 @@
 import math
 import os
 import socket
+import sys
 import weakref
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -41,8 +44,11 @@ def _new_model(n_layers: int, seed: int = 0) -> nn.Sequential:
 
 def _expect_gradients(mine: nn.Module, plain: nn.Module, advice: str) -> None:
     for name, param in reversed(list(plain.named_parameters())):
+        got = mine.get_parameter(name).grad
         if param.grad is not None:
-            expect(f"The gradient of {name}", mine.get_parameter(name).grad, param.grad, advice)
+            expect(f"The gradient of {name}", got, param.grad, advice)
+        elif got is not None:
+            raise Wrong("A frozen parameter has got a gradient.")
 
 
 # --- Data parallelism ----------------------------------------------------------------------------
@@ -61,7 +67,16 @@ def _join_again(me: Group) -> None:
     os.environ["MASTER_ADDR"] = "127.0.0.1"
     os.environ["MASTER_PORT"] = str(ports[0])
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    _solutions.join_group()
+
+    def connect(host_name: str, port: int, *args: Any, **kwargs: Any) -> dist.Store:
+        if port != ports[0]:
+            raise Wrong(
+                f"It looks for the others at port {port}, and not at the given MASTER_PORT."
+            )
+        return dist.TCPStore(host_name, port, *args, **kwargs)
+
+    with mock.patch.object(sys.modules["torch.distributed.rendezvous"], "TCPStore", connect):
+        _solutions.join_group()
     if not dist.is_initialized():
         raise Wrong("It returned, and torch.distributed has no default group.")
     if (dist.get_rank(), dist.get_world_size()) != (me.rank, me.size):
@@ -92,8 +107,8 @@ def check_equal_weights(me: Group) -> None:
 
 
 def _take_steps(me: Group, steps: list[list[int]], bucket_bytes: int, advice: str) -> list[bool]:
-    """A step is each rank's number of examples. Returns, for each layer's backward pass, whether
-    gradients were on their way when it began."""
+    """A step is each rank's number of examples. Returns, for each layer's backward pass in the
+    last step, whether gradients were on their way when it began."""
     mine, plain = _model_of(me.rank), _model_of(0)
     replica = _solutions.Replica(mine, bucket_bytes)
     overlaps = []
@@ -117,7 +132,7 @@ def _take_steps(me: Group, steps: list[list[int]], bucket_bytes: int, advice: st
         _expect_gradients(mine, plain, advice)
         mine.zero_grad()
         plain.zero_grad()
-    return overlaps
+    return overlaps[-len(mine) :]
 
 
 @case("data_parallel", 1, 2)
@@ -146,8 +161,8 @@ def check_buckets(me: Group) -> None:
     _join_again(me)
     total = 12 * _LAYER_BYTES
     for bucket_bytes in 4000, 1200:
-        overlaps = _take_steps(me, [[3, 3]], bucket_bytes, "")
-        budget_of_bytes(total + 100, "Each gradient has to be summed only once.")
+        overlaps = _take_steps(me, [[3, 3]] * 2, bucket_bytes, "")
+        budget_of_bytes(total + 100, "A gradient is summed once. Is a hook registered twice?")
         advice = "Each call has a fixed cost, so put a bucket's gradients into one tensor."
         budget("calls in a step", len(state.calls), math.ceil(total / bucket_bytes) + 2, advice)
         advice = (
