@@ -22,19 +22,19 @@ Every matrix is stored as (rows, D), and ranks split its rows; so `out` and `dow
 transposes of what `nn.Linear` would store.
 """
 
-import copy
 import functools
 import itertools
 import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import parallel
 from parallel import Group, Mesh, Replicas, all_gather, column_linear, reduce_scatter, row_linear
@@ -77,7 +77,8 @@ class ModelConfig:
 
 
 # The trainer's own keys in metrics.jsonl, which no layer may report.
-_RESERVED = "step lr grad_norm skipped val_loss expert_load tokens_per_s memory_mb mfu squared_norm"
+_RESERVED = {"step", "lr", "grad_norm", "squared_norm", "skipped", "val_loss", "expert_load"}
+_RESERVED |= {"tokens_per_s", "memory_mb", "mfu"}
 
 
 @dataclass
@@ -101,7 +102,7 @@ class Batch:
     # What a token weighs.
     per_target: float | Tensor = 1.0  # 1 / the global batch's scored targets: the one division
     per_position: float = 1.0  # 1 / its tokens but padding, for a mean that ignores the loss mask
-    spare: bool = False  # it only keeps this rank in step with others, and counts for nothing
+    is_dummy: bool = False  # it only keeps this rank in step with others, and counts for nothing
 
     # Tensors for later layers, such as the skips of a U-net. They travel with x, across stages too,
     # and their gradients come back with x's. Pop one that no later layer needs.
@@ -116,9 +117,9 @@ class Batch:
         """The one way in which a number leaves a layer. The step adds up all parts with this name,
         from all layers, micro-batches and ranks, and logs the total if it is a scalar. With a
         `weight`, the total times that weight is a term of the loss."""
-        if name.split("/")[0] in _RESERVED.split() or (name == "loss" and weight is None):
+        if name.split("/")[0] in _RESERVED or (name == "loss" and weight is None):
             raise parallel.EditError(f"the trainer logs {name} itself: choose another name")
-        self.entries.append((name, 0 * part if self.spare else part, weight))
+        self.entries.append((name, 0 * part if self.is_dummy else part, weight))
 
     def add_loss(
         self, name: str, values: Tensor, weight: float | None = 1.0, *, scored: bool = False
@@ -129,12 +130,14 @@ class Batch:
         batch's size is the same in every layout. With `scored` the mean is over the tokens in the
         loss mask, and the other values must be zero.
         """
-        real = (self.real if values.numel() == self.real.numel() else self.all_real).flatten()
-        if values.ndim not in (1, 2) or values.numel() != len(real):
+        # Inside attention and the head, a rank has all T positions.
+        real = self.real if values.numel() == self.real.numel() else self.all_real
+        if values.ndim not in (1, 2) or values.numel() != real.numel():
             raise parallel.EditError(f"{name} needs a value for each position, not {values.shape}")
         dtype = torch.promote_types(values.dtype, torch.float32)
-        total = values.flatten().where(real, 0).sum(dtype=dtype)
-        self.report(name, total * (self.per_target if scored else self.per_position), weight)
+        total = values.flatten().where(real.flatten(), 0).sum(dtype=dtype)
+        per_token = self.per_target if scored else self.per_position
+        self.report(name, total * per_token, weight)
 
     def log(self, name: str, values: Tensor) -> None:
         """The same mean, only for the logs. Layers that use one name add up, so put the layer's
@@ -181,7 +184,9 @@ class Setup:
 
     def autocast(self, enabled: bool = True) -> torch.autocast:
         """Inside this, plain `nn` modules multiply in bfloat16 if the model does."""
-        device = self.mesh.device.type.replace("meta", "cpu")  # meta has no autocast
+        device = self.mesh.device.type
+        if device == "meta":  # the planner's, which has no autocast
+            device = "cpu"
         return torch.autocast(device, torch.bfloat16, enabled and self.dtype == torch.bfloat16)
 
 
@@ -190,7 +195,8 @@ class Norm(nn.Module):
 
     def __init__(self, setup: Setup, name: str, width: int | None = None) -> None:
         super().__init__()
-        self.eps, self.dtype = setup.cfg.norm_eps, setup.dtype
+        self.eps = setup.cfg.norm_eps
+        self.dtype = setup.dtype
         # Tensor-parallel ranks apply the gain to different positions or heads: they are replicas.
         shape = (width or setup.cfg.n_embd,)
         self.gain = setup.parameter(name, shape, "gain", Group(), setup.mesh.of_whole)
@@ -209,9 +215,11 @@ class Attention(nn.Module):
 
     def __init__(self, setup: Setup, name: str) -> None:
         super().__init__()
-        self.setup, cfg = setup, setup.cfg
+        self.setup = setup
+        cfg = setup.cfg
         by_head = setup.mesh.tp, setup.mesh.of_split  # who splits the rows, and their replicas
-        q_rows, kv_rows = cfg.n_head * cfg.head_dim, cfg.n_kv_head * cfg.head_dim
+        q_rows = cfg.n_head * cfg.head_dim
+        kv_rows = cfg.n_kv_head * cfg.head_dim
         self.query = setup.matrix(f"{name}.query", q_rows, "input", *by_head)
         self.key = setup.matrix(f"{name}.key", kv_rows, "input", *by_head)
         self.value = setup.matrix(f"{name}.value", kv_rows, "input", *by_head)
@@ -225,24 +233,39 @@ class Attention(nn.Module):
             self.key_norm = Norm(setup, f"{name}.key_norm", cfg.head_dim)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T/tp, D)
-        cfg, mesh, dtype = self.setup.cfg, self.setup.mesh, self.setup.dtype
+        cfg, mesh = self.setup.cfg, self.setup.mesh
+        dtype = self.setup.dtype
         x = all_gather(x, mesh.tp, dim=1)  # (B, T, D)
-        q, k, v = (column_linear(x, weight) for weight in (self.query, self.key, self.value))
+        q, k, v = self.project(x)  # (B, T, D/tp), with less in k and v under grouped queries
         if cfg.qkv_bias:
-            q, k, v = q + self.query_bias, k + self.key_bias, v + self.value_bias
+            q = q + self.query_bias
+            k = k + self.key_bias
+            v = v + self.value_bias
         q, k, v = (t.unflatten(-1, (-1, cfg.head_dim)) for t in (q, k, v))  # (B, T, heads/tp, ...)
         if cfg.qk_norm:
-            q, k = self.query_norm(q), self.key_norm(k)
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-        q, k = self.rotate(q, batch.cos, batch.sin), self.rotate(k, batch.cos, batch.sin)
+            q = self.query_norm(q)
+            k = self.key_norm(k)
+        q, k, v = (t.to(dtype) for t in (q, k, v))
+        q = self.rotate(q, batch.cos, batch.sin)
+        k = self.rotate(k, batch.cos, batch.sin)
         if batch.cache is not None:  # the KV cache: first the prompt, then a token at a time
-            past_k, past_v = batch.cache.get(self, (k[:, :0], v[:, :0]))
-            k, v = batch.cache[self] = torch.cat([past_k, k], 1), torch.cat([past_v, v], 1)
+            if self in batch.cache:
+                past_k, past_v = batch.cache[self]
+                k = torch.cat([past_k, k], dim=1)
+                v = torch.cat([past_v, v], dim=1)
+            batch.cache[self] = k, v
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # (B, heads/tp, T, head_dim)
-        attend = functools.partial(attention_in_documents, starts=batch.document_starts)
+        attend = functools.partial(self.attend, batch=batch)
         y = parallel.context_parallel_attention(q, k, v, mesh.cp, attend)
         y = y.transpose(1, 2).flatten(2).to(dtype)  # (B, T, D/tp)
         return reduce_scatter(row_linear(y, self.out), mesh.tp, dim=1)  # (B, T/tp, D)
+
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        return [column_linear(x, weight) for weight in (self.query, self.key, self.value)]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """softmax(q k' / sqrt(head_dim)) v, over the earlier positions of the same document."""
+        return attention_in_documents(q, k, v, batch.document_starts)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotary positions (Su et al. 2021): turn each pair (x[i], x[i + head_dim/2]) by an angle
@@ -268,12 +291,16 @@ class SwiGLU(nn.Module):
         self.up = setup.matrix(f"{name}.up", setup.cfg.ffn_hidden, "input", split, replicas)
         self.down = setup.matrix(f"{name}.down", setup.cfg.ffn_hidden, "output", split, replicas)
 
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        return column_linear(x, self.gate), column_linear(x, self.up)
+
     def activation(self, gate: Tensor, up: Tensor) -> Tensor:
         return F.silu(gate) * up
 
     def forward(self, x: Tensor) -> Tensor:  # (..., D)
-        gate, up = column_linear(x, self.gate), column_linear(x, self.up)  # (..., H/tp)
-        return row_linear(recomputed(self.activation, gate, up), self.down)  # (..., D)
+        gate, up = self.project(x)  # (..., H/tp)
+        hidden = recomputed(self.activation, gate, up)  # `self.activation(gate, up)`
+        return row_linear(hidden, self.down)  # (..., D)
 
 
 class FeedForward(SwiGLU):
@@ -292,7 +319,8 @@ class FeedForward(SwiGLU):
 class Expert(SwiGLU):
     def forward(self, x: Tensor) -> Tensor:  # (n, D)
         if x.is_cpu:  # which may cache a kernel for each n, so pad it to a multiple of 32
-            return super().forward(F.pad(x, (0, 0, 0, -len(x) % 32)))[: len(x)]
+            padded = F.pad(x, (0, 0, 0, -len(x) % 32))
+            return super().forward(padded)[: len(x)]
         return super().forward(x)
 
 
@@ -304,11 +332,13 @@ class MixtureOfExperts(nn.Module):
         cfg, mesh = setup.cfg, setup.mesh
         self.setup, self.layer = setup, layer
         self.router = setup.matrix(f"{name}.router", cfg.n_expert, "router", Group(), mesh.of_whole)
+        # Each etp neighbours in the ep group hold slices of the same few experts.
         n_local = cfg.n_expert // (mesh.ep.size // mesh.etp.size)
         first = mesh.ep.rank // mesh.etp.size * n_local
-        names = [f"{name}.{first + i}" for i in range(n_local)]  # the same in every layout
-        self.experts: Any = nn.ModuleList(Expert(setup, x, mesh.etp, mesh.of_expert) for x in names)
-        self.run: Callable = parallel.run_experts
+        self.experts: Any = nn.ModuleList()
+        for number in range(first, first + n_local):  # which is the same in every layout
+            self.experts.append(Expert(setup, f"{name}.{number}", mesh.etp, mesh.of_expert))
+        self.run: Callable = parallel.run_experts  # --bitwise has its own
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T/tp, D)
         cfg, mesh = self.setup.cfg, self.setup.mesh
@@ -321,8 +351,11 @@ class MixtureOfExperts(nn.Module):
         self._add_balance_loss(probs, chosen.view(len(x), -1), batch)
 
         chosen, gates = parallel.choose_slices(chosen, gates, len(self.experts), mesh.etp.size)
-        y = parallel.visit_experts(x.flatten(0, 1), chosen, gates, self.experts, mesh.ep, self.run)
+        y = self.visit(x.flatten(0, 1), chosen, gates)
         return y.view(x.shape)
+
+    def visit(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:  # (N, D)
+        return parallel.visit_experts(x, chosen, gates, self.experts, self.setup.mesh.ep, self.run)
 
     def _add_balance_loss(self, probs: Tensor, chosen: Tensor, batch: Batch) -> None:
         """E x the sum over experts of (fraction of the choices) x (mean probability), which is 1
@@ -346,16 +379,17 @@ class Layer(nn.Module):
         super().__init__()
         self.setup = setup
 
-    def __call__(self, x: Tensor | None, batch: Batch) -> tuple[Any, Any]:
+    def __call__(self, x: Tensor | None, batch: Batch) -> tuple[Any, Tensor | int]:
         """What `forward` returns, and beside it the loss that arose on the way, or 0. A pipeline
         runs each layer's backward pass on its own, so it needs each layer's own loss."""
         with self.setup.autocast():
             y = super().__call__(x, batch)
         if not isinstance(self, Head):  # under autocast, an `nn.Linear` at the end gives bfloat16
             y = y.to(self.setup.master)
-        entries, batch.entries = batch.entries, []  # or their graph would outlive the backward pass
-        batch.reports[self] = [(name, value.detach()) for name, value, _ in entries]
-        return y, sum(weight * value for _, value, weight in entries if weight is not None)
+        loss = sum(weight * value for _, value, weight in batch.entries if weight is not None)
+        batch.reports[self] = [(name, value.detach()) for name, value, _ in batch.entries]
+        batch.entries = []  # or their graph would outlive the backward pass
+        return y, loss
 
 
 class Block(Layer):
@@ -381,13 +415,15 @@ class Block(Layer):
         if batch.noise is None:
             return x
         bits = _scramble(batch.noise[..., None] ^ self.channel_keys[site])  # (B, T/tp, D)
-        return x * (bits >= int(self.setup.dropout * 2**32)) / (1 - self.setup.dropout)
+        is_kept = bits >= int(self.setup.dropout * 2**32)
+        return x * is_kept / (1 - self.setup.dropout)
 
 
 class Embedding(Layer):
     def __init__(self, setup: Setup, table: nn.Parameter) -> None:
         super().__init__(setup)
-        self.table, self.tp = table, setup.mesh.tp
+        self.table = table
+        self.tp = setup.mesh.tp
         self.rows = self.tp.span(setup.cfg.vocab_size)
 
     def forward(self, _: None, batch: Batch) -> Tensor:  # (B, T/tp, D)
@@ -397,24 +433,28 @@ class Embedding(Layer):
 class Head(Layer):
     def __init__(self, setup: Setup, table: nn.Parameter) -> None:
         super().__init__(setup)
-        self.norm, self.table, self.tp = Norm(setup, "final_norm"), table, setup.mesh.tp
+        self.norm = Norm(setup, "final_norm")
+        self.table = table
+        self.tp = setup.mesh.tp
         self.first = self.tp.span(setup.cfg.vocab_size).start  # the token of my first row
-        self.softmax_stats: Callable = _SoftmaxStats.apply  # --compile replaces it
 
     def logits(self, x: Tensor, batch: Batch) -> Tensor:  # (B, T, D) -> (B, T, V/tp)
-        """Training and sampling both call this. Training does so for a block of the vocabulary at
-        a time, with `self.table` standing for that block's rows."""
+        """Training and sampling both call this. Training may do so for a few positions at once."""
         return column_linear(x, self.table)
+
+    def stats(self, x: Tensor, batch: Batch) -> Tensor:  # (2, B, T)
+        """`parallel.softmax_stats` of my logits, which are a model's largest activation."""
+        return stats_in_blocks(self, x, batch)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor | None:  # (B, T/tp, D)
         x = all_gather(self.norm(x), self.tp, dim=1).to(self.setup.dtype)  # (B, T, D)
         if batch.targets is None:
             return self.logits(x, batch)
-        # This is `parallel.softmax_stats(self.logits(x, batch), batch.targets - self.first)` in far
-        # less memory. Use that line if your `logits` needs the whole vocabulary at once.
-        stats = softmax_stats_in_blocks(self, x, batch.targets - self.first, batch)
+        stats = self.stats(x, batch)
         logsumexp, target_logit = parallel.vocab_parallel_stats(stats, self.tp)  # (B, T/tp) each
         scored = batch.targets.chunk(self.tp.size, dim=1)[self.tp.rank] >= 0
+        if not self.training:  # the validation loss stays this, whatever an edit trains on
+            batch.report("cross_entropy", (logsumexp - target_logit).where(scored, 0).sum())
         batch.add_loss("loss", (logsumexp - target_logit) * scored, scored=True)
         return None
 
@@ -444,27 +484,31 @@ class Transformer(nn.Module):
         balance_coef: float = 0.0,
     ) -> None:
         super().__init__()
-        self.cfg, self.seq_len = cfg, seq_len
+        self.cfg = cfg
+        self.seq_len = seq_len
         master = torch.promote_types(dtype, torch.float32)
-        setup = self.setup = Setup(cfg, seq_len, mesh, dtype, master, dropout, balance_coef)
+        self.setup = Setup(cfg, seq_len, mesh, dtype, master, dropout, balance_coef)
 
         # Tied tables are one parameter with one name, whose replicas are at both ends.
         @functools.cache
         def table(name: str) -> nn.Parameter:
             replicas = mesh.of_tied if cfg.tie_embeddings else mesh.of_split
-            return setup.matrix(name, cfg.vocab_size, "table", mesh.tp, replicas)
+            return self.setup.matrix(name, cfg.vocab_size, "table", mesh.tp, replicas)
 
         self._builders: dict[str, Callable[[], Layer]] = {}  # by the layer's global name
         self.chunks: dict[int, list[nn.Module]] = {}  # those of this pipeline stage
         spans = parallel.split_evenly(cfg.n_layer, len(mesh.stage_of))
-        for chunk in (c for c, stage in enumerate(mesh.stage_of) if stage == mesh.pp.rank):
-            layers = self.chunks[chunk] = []
+        for chunk, stage in enumerate(mesh.stage_of):
+            if stage != mesh.pp.rank:
+                continue
+            layers: list[nn.Module] = []
             if chunk == 0:
                 layers.append(self._build("embedding", Embedding, table("embedding")))
             layers += [self._build(f"layers.{number}", Block, number) for number in spans[chunk]]
             if chunk == len(spans) - 1:
                 name = "embedding" if cfg.tie_embeddings else "head"
                 layers.append(self._build("head", Head, table(name)))
+            self.chunks[chunk] = layers
         self.layers: Any = nn.ModuleList(itertools.chain(*self.chunks.values()))
         self.named_layers = dict(zip(self._builders, self.layers, strict=True))
 
@@ -497,16 +541,21 @@ class Transformer(nn.Module):
         """Every weight is a function of the seed, its parameter's name and its place in that. Under
         a trainer, a rank fills only its shares."""
         for name, layer in self.named_layers.items():
-            rebuilt = functools.cache(functools.partial(_seeded, seed, name, self._builders[name]))
+            fresh = None
             for path, param in layer.named_parameters():
                 shard = vars(param)["shard"]
-                # Without a trainer there is no share, and this rank fills all of its shard.
-                _, start, values, _ = shard.share or (shard, shard.start, param.view(-1), None)
+                if shard.share:
+                    start, values = shard.share.start, shard.share.weights
+                else:  # without a trainer, this rank fills all of its shard
+                    start, values = shard.start, param.view(-1)
                 where = slice(start, start + len(values))
-                if shard.role in ("gain", "bias"):
-                    values.fill_(1.0 if shard.role == "gain" else 0.0)
+                if shard.role == "gain":
+                    values.fill_(1.0)
+                elif shard.role == "bias":
+                    values.fill_(0.0)
                 elif shard.role == "plain":  # it starts as its `nn` module's constructor says
-                    values.copy_(rebuilt().get_parameter(path).flatten()[where])
+                    fresh = fresh or _seeded(seed, name, self._builders[name])
+                    values.copy_(fresh.get_parameter(path).flatten()[where])
                 else:
                     # The branches that add into the residual stream start nearly silent, quieter
                     # than with GPT-2's std / sqrt(2 n_layer).
@@ -527,10 +576,19 @@ class Transformer(nn.Module):
     def batch(self, windows: Tensor, scored: Tensor) -> Batch:
         """My positions of (B, T + 1) tokens, of which negative ones are padding. `scored` (B, T)
         says which targets count."""
-        tp, mine = self.setup.mesh.tp, self._positions
-        tokens, targets = windows[:, mine], windows[:, 1:].where(scored, -1)[:, mine]
-        positions, real = (x.chunk(tp.size, dim=-1)[tp.rank] for x in (mine, tokens >= 0))
-        return Batch(tokens.relu(), targets, positions, self._cos, self._sin, real, tokens >= 0)
+        tp = self.setup.mesh.tp
+        tokens = windows[:, self._positions]
+        targets = windows[:, 1:].where(scored, -1)[:, self._positions]
+        real = tokens >= 0
+        return Batch(
+            tokens=tokens.clamp(min=0),
+            targets=targets,
+            positions=self._positions.chunk(tp.size)[tp.rank],
+            cos=self._cos,
+            sin=self._sin,
+            real=real.chunk(tp.size, dim=1)[tp.rank],
+            all_real=real,
+        )
 
     def forward(
         self, tokens: Tensor, cache: dict | None = None, *, targets: Tensor | None = None
@@ -538,10 +596,13 @@ class Transformer(nn.Module):
         """(B, T) tokens -> the mean loss on `targets`, of which negative ones are not scored.
         Without them, (B, T, V) logits and no gradients; to go on from earlier calls, pass the same
         `cache` (at first an empty dict) and the new tokens."""
-        start = next(iter(cache.values()))[0].shape[1] if cache else 0
-        at, real = slice(start, start + tokens.shape[1]), tokens >= 0
-        places = self._positions[at], self._cos[at], self._sin[at]
-        batch = Batch(tokens, targets, *places, real, real, cache=cache)
+        n_cached = max((keys.shape[1] for keys, _ in (cache or {}).values()), default=0)
+        at = slice(n_cached, n_cached + tokens.shape[1])
+        real = tokens >= 0
+        batch = Batch(
+            tokens, targets, self._positions[at], self._cos[at], self._sin[at], real, real
+        )
+        batch.cache = cache
         if targets is not None:
             batch.per_target = 1 / (targets >= 0).sum(dtype=self.setup.master).clamp(min=1)
             batch.per_position = 1 / tokens.numel()
@@ -562,7 +623,10 @@ class Transformer(nn.Module):
 # where the run was resumed. A hash of "which number is this?" depends on nothing else.
 
 
-def _scramble(x: Any) -> Any:
+Integers = TypeVar("Integers", int, np.ndarray, Tensor)
+
+
+def _scramble(x: Integers) -> Integers:
     """Shuffle the 32-bit integers. The results stay within int64."""
     for _ in range(2):
         x = ((x ^ (x >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
@@ -580,11 +644,13 @@ def hash32(*numbers: Any) -> Any:
 def _normal(seed: int, name: str, where: slice) -> Tensor:
     """A slice of an endless normal vector. Each block of it has its own seed, so a rank draws
     little more than it keeps."""
-    size, key = 1 << 14, zlib.crc32(name.encode())
+    size = 1 << 14
+    key = zlib.crc32(name.encode())
     blocks = range(where.start // size, where.stop // size + 1)
     generators = (np.random.default_rng([seed, key, block]) for block in blocks)
     values = np.concatenate([each.standard_normal(size, dtype=np.float32) for each in generators])
-    return torch.from_numpy(values[where.start % size :][: where.stop - where.start])
+    skip = where.start % size
+    return torch.from_numpy(values[skip : skip + where.stop - where.start])
 
 
 def _seeded(seed: int, name: str, build: Callable[[], Layer]) -> Layer:
@@ -597,15 +663,17 @@ def _seeded(seed: int, name: str, build: Callable[[], Layer]) -> Layer:
 # --- Faster equivalents --------------------------------------------------------------------------
 #
 # Each of these names the plain formula that it equals, and saves a tenth or more of a step's time
-# or memory. Tests hold each to its formula.
+# or memory. Tests hold each to its formula. Those that hold only as long as a layer is not edited
+# are in support/fast_paths.py, which compares them with the layer at start-up.
 
 
 def recomputed(function: Callable, *inputs: Tensor) -> Tensor:
     """`function(*inputs)`, which keeps only its inputs, and runs again in the backward pass.
     torch.compile does that by itself. torch.utils.checkpoint would cost every rank a second and
     75 MB, as it imports the compiler."""
-    is_compiling = torch.compiler.is_compiling()
-    return function(*inputs) if is_compiling else _Recomputed.apply(function, *inputs)
+    if torch.compiler.is_compiling():
+        return function(*inputs)
+    return _Recomputed.apply(function, *inputs)
 
 
 class _Recomputed(torch.autograd.Function):
@@ -616,14 +684,11 @@ class _Recomputed(torch.autograd.Function):
         return function(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple:
         needed = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
         leaves = [x.detach().requires_grad_(is_needed) for x, is_needed in needed]
         with torch.enable_grad():
-            y = ctx.function(*leaves)
-            y.register_hook(lambda _: dy)  # `y.backward(dy)`, which would import sympy
-            y = y.sum()  # which frees the output
-            y.backward()
+            parallel.BackwardFrom.apply(ctx.function(*leaves), dy).backward()
         return None, *(leaf.grad for leaf in leaves)
 
 
@@ -633,10 +698,12 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if q.is_cpu and q.dtype == torch.bfloat16:  # a CPU's kernel is faster in float32
         with torch.autocast("cpu", enabled=False):
             return causal_attention(q.float(), k.float(), v.float()).to(q.dtype)
-    n, m, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+    n, m = q.shape[2], k.shape[2]
+    group = q.shape[1] // k.shape[1]  # of query heads, for each key head
     if group > 1 and q.dtype == torch.float32 and not q.is_cpu:  # no fused kernel has groups there
-        k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1
-    attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=group > 1)
+        k = k.repeat_interleave(group, dim=1)
+        v = v.repeat_interleave(group, dim=1)
+    attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=q.shape[1] > k.shape[1])
     if n in (1, m):  # the last position sees everything
         return attend(q, k, v, is_causal=n > 1)
     if not q.is_cpu:
@@ -659,66 +726,42 @@ def _lower_right_mask(n: int, m: int) -> Tensor:
 def attention_in_documents(q: Tensor, k: Tensor, v: Tensor, starts: Sequence[list[int]]) -> Tensor:
     """`causal_attention` with a mask that also hides the keys of earlier documents. It needs no
     mask, since each document attends on its own."""
-    first, m = k.shape[2] - q.shape[2], k.shape[2]  # the queries are at positions first to m
+    if not any(starts):
+        return causal_attention(q, k, v)
+    m = k.shape[2]
+    first = m - q.shape[2]  # the queries are at positions first to m
 
     def one_sequence(q: Tensor, k: Tensor, v: Tensor, starts: list[int]) -> Tensor:
         edges = np.array([0, *(start for start in starts if start < m), m])
-        n_queries, n_keys = np.diff(edges.clip(min=first)).tolist(), np.diff(edges).tolist()
+        n_keys = np.diff(edges).tolist()  # in each document
+        n_queries = np.diff(edges.clip(min=first)).tolist()
         documents = zip(q.split(n_queries, 2), k.split(n_keys, 2), v.split(n_keys, 2), strict=True)
-        return torch.cat([causal_attention(*qkv) for qkv in documents if qkv[0].shape[2]], dim=2)
+        return torch.cat([causal_attention(q, k, v) for q, k, v in documents if q.numel()], dim=2)
 
     def all_sequences(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return torch.cat([*map(one_sequence, q.split(1), k.split(1), v.split(1), starts)])
+        return torch.cat(list(map(one_sequence, q.split(1), k.split(1), v.split(1), starts)))
 
-    return recomputed(all_sequences, q, k, v) if any(starts) else causal_attention(q, k, v)
-
-
-def softmax_stats_in_blocks(head: Head, x: Tensor, targets: Tensor, batch: Batch) -> Tensor:
-    """`parallel.softmax_stats(head.logits(x, batch), targets)`. The logits are a model's largest
-    activation. So the head goes through its rows in blocks, as if each were a smaller rank, and
-    float32 copies and gradients exist for only one block at a time, which also fits in a cache."""
-    size, parts, is_bare = 4096 // x.itemsize if x.is_cpu else 8192, [], True
-    wide_x = x.to(head.setup.master)  # so that the blocks' gradients add up in float32
-
-    def stats_of(first: int, block_x: Tensor, rows: Tensor) -> Tensor:
-        nonlocal is_bare
-        smaller_head = copy.copy(head)
-        vars(smaller_head)["table"] = rows
-        with head.setup.autocast():  # the backward pass may call this again
-            logits = smaller_head.logits(block_x, its_batch := replace(batch, entries=[]))
-        if its_batch.entries:  # each block would count it again
-            raise parallel.EditError("Head.logits sees only some logits: report from Head.forward")
-        # That is torch's name for the last node of a matmul with several leading dimensions.
-        if logits.grad_fn and logits.grad_fn.name() != "UnsafeViewBackward0":
-            is_bare = False  # more than a matmul made them, such as a soft cap
-        return head.softmax_stats(logits, targets - first)
-
-    # The budget is two bytes for each logit. So a run in bfloat16 keeps the logits of every block,
-    # and a run in float32 those of every second one. The backward pass computes the others again.
-    for number, rows in enumerate(head.table.split(size)):
-        block_x, stats = wide_x.to(x.dtype), functools.partial(stats_of, number * size)
-        block_x.data = x.data  # the same values, so they need no memory of their own
-        keep = is_bare and number % (x.itemsize // 2) == 0
-        parts.append(stats(block_x, rows) if keep else recomputed(stats, block_x, rows))
-    return parallel.merge_stats(torch.stack(parts))
+    return recomputed(all_sequences, q, k, v)
 
 
-class _SoftmaxStats(torch.autograd.Function):
-    """`parallel.softmax_stats`, which keeps only the logits as they are. The gradient of a
-    logsumexp is the softmax, and that of picking one logit is one-hot."""
+def stats_in_blocks(head: Head, x: Tensor, batch: Batch) -> Tensor:
+    """`parallel.softmax_stats(head.logits(x, batch), batch.targets - head.first)`. Where the logits
+    are many, they exist for only a block of positions at a time, and the backward pass computes
+    each block again."""
 
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        stats = parallel.softmax_stats(logits, targets)
-        ctx.save_for_backward(logits, targets[..., None], stats[0, ..., None].clone())
-        return stats
+    def stats_of(x: Tensor, batch: Batch) -> Tensor:
+        assert batch.targets is not None
+        return parallel.softmax_stats(head.logits(x, batch), batch.targets - head.first)
 
-    @staticmethod
-    def backward(ctx: Any, d_stats: Tensor) -> Any:
-        (logits, targets, logsumexp), (d_sum, d_target) = ctx.saved_tensors, d_stats[..., None]
-        grad = (logits - logsumexp).exp_().mul_(d_sum)
-        if torch.compiler.is_compiling():  # the same as below, in a form that fuses into one pass
-            tokens = torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device)
-            return torch.where(tokens == targets.int(), grad + d_target, grad), None
-        index = targets.clamp(0, logits.shape[-1] - 1)
-        return grad.scatter_add_(-1, index, d_target * (index == targets)), None
+    n_sequences, n_positions, _ = x.shape
+    if n_sequences * n_positions * len(head.table) < 1 << 23:
+        return stats_of(x, batch)
+    assert batch.targets is not None
+    size = math.ceil(n_positions / (6 * x.itemsize))  # which leaves under two bytes for each logit
+    blocks = []
+    for first in range(0, n_positions, size):
+        some = slice(first, first + size)
+        block = replace(batch, tokens=batch.tokens[:, some], targets=batch.targets[:, some])
+        block.real = block.all_real = batch.all_real[:, some]
+        blocks.append(checkpoint(stats_of, x[:, some], block, use_reentrant=False))
+    return torch.cat(blocks, dim=-1)

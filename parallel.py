@@ -1,12 +1,15 @@
-"""How work and tensors are split over ranks. Part 1 is all that the others need at first.
+"""How work and tensors are split over ranks.
 
     1. Collectives            how ranks talk, and how gradients flow back through that
     2. Tensor parallelism     splitting each matrix, and the vocabulary
-    3. Pipeline parallelism   splitting the layers: a schedule is a list, and one class runs any
+    3. Pipeline parallelism   splitting the layers: a schedule is a list of things to do
     4. Expert parallelism     sending tokens to the ranks that hold their experts
     5. Context parallelism    splitting each sequence
     6. The mesh               all of these at once: who talks to whom, and who holds what
     7. Data parallelism       splitting the batch: DDP, ZeRO-1 and ZeRO-3 (FSDP)
+    8. Running a schedule     the forward and backward passes of a step, in any layout
+
+Parts 2 to 5 need only part 1. Each of the last three builds on those before it.
 
 One rule makes every layout agree with one process: each rank computes a part of the loss,
 already divided by the global token count, and the loss is the sum of all parts. From there on
@@ -18,12 +21,13 @@ Shapes: B sequences, T positions, D model width, H hidden width, V vocabulary, E
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -39,9 +43,16 @@ class EditError(ValueError):
 
 
 class Work(NamedTuple):
-    """Like the handle of torch's asynchronous calls: the result is there after `wait()`."""
+    """A transfer that is under way. Its result is there after `wait()`."""
 
-    wait: Callable[[], object] = lambda: None
+    handle: dist.Work | None = None  # torch's own, or None where nothing has to travel
+    then: Callable[[], object] | None = None  # what is left to do once it has arrived
+
+    def wait(self) -> None:
+        if self.handle is not None:
+            self.handle.wait()
+        if self.then is not None:
+            self.then()
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class Group:
     code of its own. The `start_` methods return at once, so that a rank can compute meanwhile.
     """
 
-    name: str = "alone"
+    name: str = "alone"  # only a label, for the tools
     rank: int = 0  # my place in this group
     size: int = 1
     handle: Any = None  # torch's process group
@@ -73,11 +84,16 @@ class Group:
         return x
 
     def start_all_reduce(self, x: Tensor) -> Work:
-        return Work() if self.size == 1 else dist.all_reduce(x, group=self.handle, async_op=True)
+        if self.size == 1:
+            return Work()
+        return Work(dist.all_reduce(x, group=self.handle, async_op=True))
 
-    def start_all_to_all(self, out: Tensor, x: Tensor, receive: Any, send: Any) -> Work:
-        """Send `send[r]` rows of x to rank r, and get `receive[r]` rows from it (None: evenly)."""
-        return dist.all_to_all_single(out, x, receive, send, self.handle, async_op=True)
+    def start_all_to_all(
+        self, out: Tensor, x: Tensor, receive: list | None = None, send: list | None = None
+    ) -> Work:
+        """Send `send[r]` rows of x to rank r, and get `receive[r]` rows from it. Without these
+        lists, every rank gets the same number."""
+        return Work(dist.all_to_all_single(out, x, receive, send, self.handle, async_op=True))
 
     # The next two work in place on `parts`, which has one part for each rank. On a CPU they are
     # written as an all-to-all, since gloo's own are several times slower. torch 2.13 renamed them.
@@ -86,28 +102,24 @@ class Group:
         """Rank r brings parts[r], and everyone ends with all the parts."""
         if self.size == 1:
             return Work()
-        if _has_fast_collectives(parts):
+        mine = parts[self.rank]
+        if parts.is_cuda:
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            return gather(parts.view(-1), parts[self.rank].view(-1), self.handle, async_op=True)
-        return self.start_all_to_all(parts, torch.stack([parts[self.rank]] * self.size), None, None)
+            return Work(gather(parts.view(-1), mine.view(-1), self.handle, async_op=True))
+        return self.start_all_to_all(parts, torch.stack([mine] * self.size))
 
-    def start_reduce_scatter(self, parts: Tensor) -> Work:
-        """Everyone brings all the parts, and rank r ends with the sum of everyone's parts[r]."""
+    def start_reduce_scatter(self, parts: Tensor, in_order: bool = False) -> Work:
+        """Everyone brings all the parts, and rank r ends with the sum of everyone's parts[r].
+        NCCL adds the terms in an order that depends on the hardware, unless we do so `in_order`."""
         if self.size == 1:
             return Work()
         mine = parts[self.rank]
-        # NCCL adds three or more terms in an order that depends on the hardware.
-        must_repeat = torch.are_deterministic_algorithms_enabled() and self.name in ("tp", "cp")
-        if _has_fast_collectives(parts) and not (must_repeat and self.size > 2):
+        if parts.is_cuda and not in_order:
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-            return scatter(mine.view(-1), parts.view(-1), group=self.handle, async_op=True)
+            return Work(scatter(mine.view(-1), parts.view(-1), group=self.handle, async_op=True))
         terms = torch.empty_like(parts)
-        arriving = self.start_all_to_all(terms, parts, None, None)
-        return Work(lambda: (arriving.wait(), torch.sum(terms, dim=0, out=mine)))
-
-
-def _has_fast_collectives(x: Tensor) -> bool:
-    return x.is_cuda
+        exchange = self.start_all_to_all(terms, parts)
+        return exchange._replace(then=lambda: torch.sum(terms, dim=0, out=mine))
 
 
 # Inside a model, a collective needs a backward pass. It only copies and adds, so that is its mirror
@@ -122,7 +134,7 @@ class _Collective(torch.autograd.Function):
         return collective(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple:
         return ctx.mirror_image(grad), None, None
 
 
@@ -130,25 +142,33 @@ def _gather(group: Group, dim: int, x: Tensor) -> Tensor:
     parts = x.new_empty(group.size, *x.shape)
     parts[group.rank] = x
     group.start_all_gather(parts).wait()
-    return parts.movedim(0, dim).flatten(dim, dim + 1)
+    return parts.movedim(0, dim).flatten(dim, dim + 1)  # torch.cat(parts, dim), often with no copy
 
 
 def _scatter(group: Group, dim: int, x: Tensor) -> Tensor:
     parts = torch.stack(x.chunk(group.size, dim))
-    group.start_reduce_scatter(parts).wait()
+    # Under --bitwise the sum has to repeat, and with more than two terms their order matters.
+    in_order = torch.are_deterministic_algorithms_enabled() and group.size > 2
+    group.start_reduce_scatter(parts, in_order).wait()
     return parts[group.rank]
 
 
 def all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
     """Join the ranks' tensors along `dim`. Backward: reduce-scatter."""
-    gather, scatter = (functools.partial(f, group, dim % x.ndim) for f in (_gather, _scatter))
-    return x if group.size == 1 else _Collective.apply(x, gather, scatter)
+    if group.size == 1:
+        return x
+    gather = functools.partial(_gather, group, dim % x.ndim)
+    scatter = functools.partial(_scatter, group, dim % x.ndim)
+    return _Collective.apply(x, gather, scatter)
 
 
 def reduce_scatter(x: Tensor, group: Group, dim: int) -> Tensor:
     """Sum the ranks' tensors, and keep my part of `dim`. Backward: all-gather."""
-    gather, scatter = (functools.partial(f, group, dim % x.ndim) for f in (_gather, _scatter))
-    return x if group.size == 1 else _Collective.apply(x, scatter, gather)
+    if group.size == 1:
+        return x
+    gather = functools.partial(_gather, group, dim % x.ndim)
+    scatter = functools.partial(_scatter, group, dim % x.ndim)
+    return _Collective.apply(x, scatter, gather)
 
 
 # --- 2. Tensor parallelism -----------------------------------------------------------------------
@@ -178,7 +198,8 @@ def vocab_parallel_embedding(tokens: Tensor, table: Tensor, rows: range, tp: Gro
     """Each rank looks up the tokens in its `rows` of the table, and gives zero for the others.
     Ranks may hold different numbers of rows, so no vocabulary needs padding."""
     index = (tokens - rows.start).clamp(0, len(rows) - 1)  # (B, T)
-    x = F.embedding(index, table) * (index + rows.start == tokens)[..., None]  # (B, T, D)
+    is_mine = index + rows.start == tokens
+    x = F.embedding(index, table) * is_mine[..., None]  # (B, T, D)
     return reduce_scatter(x, tp, dim=1)  # (B, T/tp, D)
 
 
@@ -215,8 +236,8 @@ def vocab_parallel_stats(stats: Tensor, tp: Group) -> Tensor:
 #     stage 1:  .. F0 B0--- F1 B1--- F2 B2---
 #
 # Everything else is read from those lists: where a chunk lives, what is sent when, and whether a
-# backward pass is split in two. So a new schedule is an edit of `make_schedule` alone. On a first
-# reading, pass over the lines with `data_parallel` and `shard`, which belong to parts 6 and 7.
+# backward pass is split in two. So a new schedule is an edit of `make_schedule` alone. This part
+# has no tensors. The class that carries the lists out is in part 8.
 
 
 class Action(NamedTuple):
@@ -242,9 +263,10 @@ def make_schedule(name: str, pp: int, n_micro: int, virtual: int = 1) -> Schedul
     """
     # A stage takes a round of at least pp micro-batches through one chunk, then through its next.
     rounds = split_evenly(n_micro, max(1, n_micro // pp))
+    n_chunks = pp * virtual if name == "interleaved" else pp
     schedule = []
     for stage in range(pp):
-        chunks = range(stage, pp * (virtual if name == "interleaved" else 1), pp)
+        chunks = range(stage, n_chunks, pp)
         forwards = [Action("F", c, m) for micros in rounds for c in chunks for m in micros]
         backwards = [Action("B", c, m) for micros in rounds for c in chunks[::-1] for m in micros]
         # The warm-up has a forward for each later stage, and a round for each further chunk.
@@ -257,13 +279,16 @@ def make_schedule(name: str, pp: int, n_micro: int, virtual: int = 1) -> Schedul
             actions += [forwards[n_warm_up + i], backwards[i]]
         actions += backwards[n_steady:]  # 3. drain: backwards only
 
-        schedule.append(_add_weight_passes(actions, stage) if name == "zero-bubble" else actions)
+        if name == "zero-bubble":
+            actions = _add_weight_passes(actions, delay=stage)
+        schedule.append(actions)
     return schedule
 
 
 def _add_weight_passes(actions: list[Action], delay: int) -> list[Action]:
     """Give each B its W, `delay` Bs later."""
-    result, owed = [], []
+    result = []
+    owed = []
     for action in actions:
         result.append(action)
         if action.kind == "B":
@@ -298,19 +323,24 @@ def waits_for(action: Action, n_chunks: int) -> Action | None:
 
 def timeline(schedule: Schedule) -> dict[Action, range]:
     """When each action runs, if a forward, an input gradient and a weight gradient take a tick."""
-    n_chunks, ticks = len(placement(schedule)), dict[Action, range]()
+    n_chunks = len(placement(schedule))
     everything = {action for actions in schedule for action in actions}
-    queues, clock = [deque(actions) for actions in schedule], [0] * len(schedule)
+    queues = [deque(actions) for actions in schedule]
+    clocks = [0] * len(schedule)
+    ticks: dict[Action, range] = {}
     while any(queues):
         n_placed = len(ticks)
         for stage, queue in enumerate(queues):
-            needed = waits_for(queue[0], n_chunks) if queue else None
-            if queue and (needed is None or needed in ticks):  # its next action can start
-                action = queue.popleft()
-                does_both = action.kind == "B" and action._replace(kind="W") not in everything
-                start = max(clock[stage], ticks[needed].stop if needed else 0)
-                clock[stage] = start + (2 if does_both else 1)
-                ticks[action] = range(start, clock[stage])
+            if not queue:
+                continue
+            needed = waits_for(queue[0], n_chunks)
+            if needed and needed not in ticks:  # this stage has to wait for another
+                continue
+            action = queue.popleft()
+            start = max(clocks[stage], ticks[needed].stop if needed else 0)
+            includes_w = action.kind == "B" and action._replace(kind="W") not in everything
+            clocks[stage] = start + (2 if includes_w else 1)
+            ticks[action] = range(start, clocks[stage])
         if len(ticks) == n_placed:
             waits = [f"{q[0]} waits for {waits_for(q[0], n_chunks)}" for q in queues if q]
             raise EditError(f"make_schedule's order is stuck: {'; '.join(waits)}")
@@ -331,205 +361,19 @@ def _program(schedule: Schedule, stage: int, train: bool) -> list[Action | Trans
     part of it. The earliest unfinished entry can then always go ahead: no deadlock is possible.
     """
     stage_of = placement(schedule)
-    ticks = timeline([[a for a in actions if train or a.kind == "F"] for actions in schedule])
-    events: list[tuple[int, int, Any]] = []  # by tick; within one, transfers (0) come first
+    if not train:
+        schedule = [[action for action in actions if action.kind == "F"] for actions in schedule]
+    ticks = timeline(schedule)
+    events: list[tuple[int, int, Action | Transfer]] = []  # within a tick, transfers (0) go first
     for action, when in ticks.items():
         needed = waits_for(action, len(stage_of)) or action
-        source, target = stage_of[needed.chunk], stage_of[action.chunk]
+        source = stage_of[needed.chunk]
+        target = stage_of[action.chunk]
         if source != target and stage in (source, target):
             events.append((ticks[needed].stop, 0, Transfer(source, target, action)))
         if stage == target:
             events.append((when.start, 1, action))
     return [event for _, _, event in sorted(events)]
-
-
-# What passes between two layers: x, under the name "", and the tensors of `batch.carry`. In the
-# backward pass it is their gradients.
-_Tensors = dict[str, Tensor]
-
-
-def _cut(tensors: _Tensors) -> _Tensors:
-    """The same values, as the leaves of a new autograd graph."""
-    leaves = {name: x.detach().contiguous() for name, x in tensors.items()}
-    return {name: x.requires_grad_(x.is_floating_point()) for name, x in leaves.items()}
-
-
-def _grad_of(x: Tensor) -> Tensor:
-    return torch.zeros_like(x) if x.grad is None else x.grad  # the layer may not have used it
-
-
-def _call(layer: nn.Module, inputs: _Tensors, batch: Any) -> tuple[_Tensors, Any]:
-    batch.carry = {name: x for name, x in inputs.items() if name}
-    y, loss = layer(inputs.get(""), batch)
-    if others := [name for name, x in batch.carry.items() if not torch.is_tensor(x)]:
-        raise EditError(f"batch.carry[{others[0]!r}] is no tensor: give each tensor its own name")
-    outputs, batch.carry = {} if y is None else {"": y, **batch.carry}, {}
-    return outputs, loss
-
-
-@dataclass
-class Pipeline:
-    """Runs any schedule. A layer is `layer(x, batch) -> (y, loss)`: the first has no x, the last
-    has no y, and the loss is 0 in most. The autograd graph is cut between layers, so that we decide
-    when each goes backward, and can tell `data_parallel` (part 7) when its gradients are ready."""
-
-    chunks: Mapping[int, Sequence[nn.Module]]  # this stage's layers, by chunk
-    mesh: Mesh
-    data_parallel: DataParallel
-    schedule: Callable[[int], Schedule]  # for so many micro-batches
-    recompute: bool
-
-    def __post_init__(self) -> None:
-        schedule, stage = self.schedule, self.mesh.pp.rank
-        self.observers: list[Callable[..., contextlib.AbstractContextManager]] = []
-        self._program = functools.cache(lambda n, train: _program(schedule(n), stage, train))
-        self._inputs: dict[Action, tuple[_Tensors, list]] = {}  # and the receives that fill them
-        self._saved: dict[tuple[nn.Module, int], tuple] = {}  # from F for B, by layer and micro
-        self._postponed: dict[tuple[nn.Module, int], list[Callable]] = {}  # from B for W
-        self._just_postponed: list[Callable] = []
-        self._sending: list[Any] = []
-        self._shapes: dict[tuple, list] = {}
-
-    def run(self, batches: Sequence[Any], train: bool) -> None:
-        """Run the micro-batches forward and, in training, leave the summed gradients in shares."""
-        program = self._program(len(batches), train)
-        actions = dict.fromkeys(event for event in program if isinstance(event, Action))
-        if any(action.kind == "W" for action in actions):
-            for share in self.data_parallel.shares:
-                share.shard.postpone = self._just_postponed.append  # see `_matmul`
-        layers = [layer for a in actions if a.kind != "W" for layer in self._layers(a)]
-        self.data_parallel.begin(layers, n_micro=len(batches))
-        for event in program:
-            with self.observed(event), torch.set_grad_enabled(train):
-                if isinstance(event, Transfer):
-                    is_mine = event.source == self.mesh.pp.rank
-                    self._send(event, train) if is_mine else self._receive(event, train)
-                elif event.kind == "F":
-                    self._forward(event, batches[event.micro], train)
-                elif event.kind == "B":
-                    self._backward(event, batches[event.micro], event._replace(kind="W") in actions)
-                else:
-                    for layer in self._layers(event):
-                        with self.observed(layer):
-                            self._weight_grads(layer, event.micro)
-        self._wait_for_send()
-        if train:
-            self.data_parallel.finish_sums()
-
-    def _layers(self, action: Action) -> Sequence[nn.Module]:
-        layers = self.chunks[action.chunk]
-        return layers if action.kind == "F" else layers[::-1]
-
-    def _forward(self, action: Action, batch: Any, train: bool) -> None:
-        inputs = _cut(self._take_input(action))
-        for layer in self._layers(action):
-            with self.observed(layer, batch), self.data_parallel.weights_of(layer):
-                outputs, loss = _call(layer, inputs, batch)
-            if train:
-                # Activation checkpointing (Chen et al. 2016) keeps only the layer's inputs.
-                graph = None if self.recompute else (outputs, loss)
-                self._saved[layer, action.micro] = inputs, graph
-            inputs = _cut(outputs)
-            del outputs, loss  # or their graph would live through the next layer
-        if inputs:
-            self._inputs[action._replace(chunk=action.chunk + 1)] = inputs, []
-
-    def _backward(self, action: Action, batch: Any, has_w: bool) -> None:
-        grads = self._take_input(action)
-        for layer in self._layers(action):
-            inputs, graph = self._saved.pop((layer, action.micro))
-            with self.observed(layer, batch), self.data_parallel.weights_of(layer):
-                outputs, loss = graph or _call(layer, inputs, batch)
-                # The gradient of sum(y * dy) with respect to y is dy, so the chain rule goes on
-                # from there. A layer's own loss joins in, on whichever stage it arose.
-                objective = sum(((outputs[name] * dy).sum() for name, dy in grads.items()), loss)
-                if torch.is_tensor(objective) and objective.requires_grad:  # it may be all frozen
-                    objective.backward()
-            grads = {name: _grad_of(x) for name, x in inputs.items() if x.requires_grad}
-            self._postponed[layer, action.micro] = self._just_postponed.copy()
-            self._just_postponed.clear()
-            if not has_w:
-                self._weight_grads(layer, action.micro)
-        if grads:
-            self._inputs[action._replace(chunk=action.chunk - 1)] = grads, []
-
-    @torch.no_grad()
-    def _weight_grads(self, layer: nn.Module, micro: int) -> None:
-        for add_weight_grad in self._postponed.pop((layer, micro)):
-            add_weight_grad()
-        self.data_parallel.after_backward(layer)
-
-    # Between two stages. A receiver has to allocate its tensors before they arrive. So the first
-    # time that a chunk gets an input from another stage, the sender announces the shapes.
-
-    def _send(self, transfer: Transfer, train: bool) -> None:
-        self._wait_for_send()  # one in flight at a time, so that sent tensors are freed
-        action, group, peer = transfer.needed_by, self.mesh.pp.handle, transfer.target
-        tensors, key = self._take_input(action), (action.kind, action.chunk, train)
-        shapes = [(name, x.shape, x.dtype) for name, x in tensors.items()]
-        if key not in self._shapes:
-            dist.send_object_list([shapes], group=group, group_dst=peer)
-        if shapes != self._shapes.setdefault(key, shapes):
-            raise EditError(f"carry the same tensors in every micro-batch, and not now {shapes}")
-        for x in tensors.values():
-            self._sending.append(dist.isend(x.detach().contiguous(), group=group, group_dst=peer))
-
-    def _receive(self, transfer: Transfer, train: bool) -> None:
-        action, group, peer = transfer.needed_by, self.mesh.pp.handle, transfer.source
-        if (key := (action.kind, action.chunk, train)) not in self._shapes:
-            dist.recv_object_list(message := [list[Any]()], group=group, group_src=peer)
-            self._shapes[key] = message[0]
-        empty = functools.partial(torch.empty, device=self.mesh.device)
-        tensors = {name: empty(shape, dtype=dtype) for name, shape, dtype in self._shapes[key]}
-        receives = [dist.irecv(x, group=group, group_src=peer) for x in tensors.values()]
-        self._inputs[action] = tensors, receives
-
-    def _take_input(self, action: Action) -> _Tensors:
-        """The action's input, once it is here. Those at the two ends of the model have none."""
-        tensors, receives = self._inputs.pop(action, ({}, []))
-        for work in receives:
-            work.wait()
-        return tensors
-
-    def _wait_for_send(self) -> None:
-        while self._sending:
-            self._sending.pop(0).wait()
-
-    @contextlib.contextmanager
-    def observed(self, what: Any, batch: Any = None) -> Iterator[None]:
-        """Let tools such as the tracer see `what` begin and end: an action, a transfer, a layer,
-        or the name of another part of the step. It changes nothing of what is computed."""
-        with contextlib.ExitStack() as contexts:
-            for observer in self.observers:
-                contexts.enter_context(observer(what, batch))
-            yield
-
-
-# Zero-bubble schedules take a matmul's backward pass apart. The layer before waits only for the
-# input's gradient (B), so the weight's gradient (W) can be left for a moment of idleness.
-
-
-def _matmul(x: Tensor, weight: Any, transpose: bool) -> Tensor:
-    if weight.requires_grad and hasattr(weight, "shard") and weight.shard.postpone:
-        return _SplitBackward.apply(x, weight, transpose)
-    return x @ (weight.T if transpose else weight).to(x.dtype)
-
-
-class _SplitBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, transpose: bool) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.shard, ctx.transpose = weight.shard, transpose
-        return x @ (weight.T if transpose else weight).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        (x,), shard = ctx.saved_tensors, ctx.shard
-        dx = dy @ (shard.param if ctx.transpose else shard.param.T).to(dy.dtype)
-        x, dy = x.detach().flatten(0, -2).to(dy.dtype), dy.flatten(0, -2)
-        a, b = (dy.T, x) if ctx.transpose else (x.T, dy)
-        shard.postpone(lambda: shard.bucket.add(shard, a @ b))  # the weight's gradient
-        return dx, None, None
 
 
 # --- 4. Expert parallelism -----------------------------------------------------------------------
@@ -544,14 +388,17 @@ class _SplitBackward(torch.autograd.Function):
 
 def all_to_all(x: Tensor, group: Group, receive: list[int], send: list[int]) -> Tensor:
     """Send `send[r]` rows to rank r. Backward: every row's gradient goes back the way it came."""
+    if group.size == 1:
+        return x
 
     def exchange(receive: list[int], send: list[int], x: Tensor) -> Tensor:
         out = x.new_empty(sum(receive), *x.shape[1:])
         group.start_all_to_all(out, x.contiguous(), receive, send).wait()
         return out
 
-    out, back = (functools.partial(exchange, *way) for way in ((receive, send), (send, receive)))
-    return x if group.size == 1 else _Collective.apply(x, out, back)
+    there = functools.partial(exchange, receive, send)
+    back = functools.partial(exchange, send, receive)
+    return _Collective.apply(x, there, back)
 
 
 def visit_experts(
@@ -564,26 +411,31 @@ def visit_experts(
     destinations, order = chosen.flatten().sort(stable=True)
     tokens = x.repeat_interleave(chosen.shape[1], dim=0).index_select(0, order)  # (N k, D)
 
-    # Tell each rank how much is coming: leaving[r][e] tokens for expert e of rank r.
+    # Tell each rank how much is coming: sent[r][e] tokens for expert e of rank r.
     edges = torch.arange(ep.size * len(experts) + 1, device=x.device)
-    counts = torch.searchsorted(destinations, edges).diff().view(ep.size, -1)
-    theirs = all_to_all(counts, ep, [1] * ep.size, [1] * ep.size)
-    leaving, arriving = torch.stack([counts, theirs]).tolist()  # the one wait for the GPU
-    send, receive = [*map(sum, leaving)], [*map(sum, arriving)]
+    counts = torch.searchsorted(destinations, edges).diff().view(ep.size, -1)  # (ep, n)
+    their_counts = all_to_all(counts, ep, [1] * ep.size, [1] * ep.size)
+    sent, received = torch.stack([counts, their_counts]).tolist()  # this waits for the GPU
+    send = [sum(row) for row in sent]
+    receive = [sum(row) for row in received]
 
-    results = run(experts, all_to_all(tokens, ep, receive, send), arriving)
-    results = all_to_all(results, ep, send, receive).index_select(0, order.argsort())
-    return (results.view(*chosen.shape, -1) * gates.to(results.dtype)[..., None]).sum(1)  # (N, D)
+    tokens = all_to_all(tokens, ep, receive, send)
+    results = run(experts, tokens, received)
+    results = all_to_all(results, ep, send, receive)
+
+    results = results.index_select(0, order.argsort()).view(*chosen.shape, -1)  # (N, k, D)
+    return (results * gates.to(results.dtype)[..., None]).sum(1)  # (N, D)
 
 
 def run_experts(experts: Sequence[Callable], tokens: Tensor, counts: list[list[int]]) -> Tensor:
     """The tokens arrive by sender: counts[r][e] of them from rank r for my expert e. Each expert
     takes all of its own in one batch, and the results go back into the order of arrival."""
-    parts, results = tokens.split([n for of_sender in counts for n in of_sender]), []
+    parts = list(tokens.split([n for of_sender in counts for n in of_sender]))
     for number, expert in enumerate(experts):
-        mine = parts[number :: len(experts)]
-        results.append(expert(torch.cat(mine)).split([len(part) for part in mine]))
-    return torch.cat([part for of_sender in zip(*results, strict=True) for part in of_sender])
+        its_own = slice(number, None, len(experts))  # one part from each sender
+        sizes = [len(part) for part in parts[its_own]]
+        parts[its_own] = expert(torch.cat(parts[its_own])).split(sizes)
+    return torch.cat(parts)
 
 
 def choose_slices(chosen: Tensor, gates: Tensor, n_local: int, etp: int) -> tuple[Tensor, Tensor]:
@@ -613,15 +465,20 @@ def zigzag(seq_len: int, cp: Group) -> list[range]:
     return [range(piece * n, (piece + 1) * n) for piece in (cp.rank, 2 * cp.size - 1 - cp.rank)]
 
 
-def context_parallel_attention(q: Tensor, k: Tensor, v: Tensor, cp: Group, attend: Any) -> Tensor:
+def context_parallel_attention(
+    q: Tensor, k: Tensor, v: Tensor, cp: Group, attend: Callable
+) -> Tensor:
     """Attention of my (B, heads, T/cp, head_dim) positions to all that come before them.
     `attend(q, k, v)` is causal attention in which the queries are the keys' last positions."""
     if cp.size == 1:
         return attend(q, k, v)
-    pieces = all_gather(torch.stack([k, v]), cp, dim=3).chunk(2 * cp.size, dim=3)  # 0 5 1 4 2 3
+    keys_and_values = all_gather(torch.stack([k, v]), cp, dim=3)
+    pieces = keys_and_values.chunk(2 * cp.size, dim=3)  # 0 5 1 4 2 3
     k, v = torch.cat(pieces[0::2] + pieces[1::2][::-1], dim=3)  # 0 1 2 3 4 5
-    mine = zip(q.chunk(2, dim=2), zigzag(k.shape[2], cp), strict=True)
-    return torch.cat([attend(x, k[:, :, : at.stop], v[:, :, : at.stop]) for x, at in mine], dim=2)
+    results = []
+    for queries, where in zip(q.chunk(2, dim=2), zigzag(k.shape[2], cp), strict=True):
+        results.append(attend(queries, k[:, :, : where.stop], v[:, :, : where.stop]))
+    return torch.cat(results, dim=2)
 
 
 # --- 6. The mesh ---------------------------------------------------------------------------------
@@ -641,6 +498,7 @@ class Replicas(NamedTuple):
 
     sharers: Group = Group()  # these divide the shard into shares (ZeRO)
     copies: Group = Group()  # these have the same share (DDP). With both axes it is called HSDP
+    spans_stages: bool = False  # whether the copies are on different pipeline stages
 
 
 @dataclass(frozen=True)
@@ -672,16 +530,25 @@ def lay_out(cfg: Any, world: int) -> dict[str, Tensor]:
         (dp, tp)   [[0, 1],     the tp groups        (tp, dp)   [[0, 2],     the dp groups
                     [2, 3]]                                      [1, 3]]
     """
-    dense = torch.arange(world).view(cfg.pp, -1, cfg.cp, cfg.tp)  # (pp, dp, cp, tp)
-    sparse = torch.arange(world).view(cfg.pp, -1, cfg.ep * cfg.etp)  # (pp, expert-dp, ep x etp)
-    grids = {name: dense.movedim(axis, -1) for axis, name in enumerate(["pp", "dp", "cp", "tp"])}
-    return grids | {"ep": sparse, "etp": sparse.view(-1, cfg.etp), "world": dense.view(1, -1)}
+    ranks = torch.arange(world)
+    grid = ranks.view(cfg.pp, -1, cfg.cp, cfg.tp)  # (pp, dp, cp, tp)
+    return {
+        "world": ranks.view(1, world),
+        "pp": grid.movedim(0, -1),
+        "dp": grid.movedim(1, -1),
+        "cp": grid.movedim(2, -1),
+        "tp": grid,
+        "ep": ranks.view(-1, cfg.ep * cfg.etp),
+        "etp": ranks.view(-1, cfg.etp),
+    }
 
 
 def my_group(name: str, grid: Tensor, rank: int, new_group: Callable) -> Group:
     """The row of the grid that this rank is in."""
     mine = Group(name)
-    for ranks in grid.flatten(0, -2).tolist() if grid.shape[-1] > 1 else []:
+    if grid.shape[-1] == 1:  # a rank that is alone needs no process group
+        return mine
+    for ranks in grid.flatten(0, -2).tolist():
         handle = new_group(ranks)  # every rank must call this for every group
         if rank in ranks:
             mine = Group(name, ranks.index(rank), len(ranks), handle)
@@ -689,33 +556,39 @@ def my_group(name: str, grid: Tensor, rank: int, new_group: Callable) -> Group:
 
 
 def build_mesh(cfg: Any, rank: int, world: int, device: torch.device, new_group: Callable) -> Mesh:
-    """Make a group along each axis of the flags in `cfg`, and for each kind of replica."""
-    # On a GPU each group's communicator takes memory, so axes with the same ranks use the same one.
-    grids, handle_of = lay_out(cfg, world), functools.cache(lambda *ranks: new_group(list(ranks)))
-    group = functools.partial(my_group, rank=rank, new_group=lambda ranks: handle_of(*ranks))
+    """Make this rank's group along each axis of the flags in `cfg`, and its groups of replicas."""
+    # On a GPU each process group takes memory, so groups with the same ranks use the same one.
+    handle_of = functools.cache(new_group)
 
-    def replicas(name: str, grid: Tensor, n_stages: int = 1) -> Replicas:
-        """Fold the last axis into (copies, sharers). An expert may have too few replicas for
-        --optimizer-instances, and then gets as many copies as divide them."""
-        n_copies = math.gcd(cfg.optimizer_instances * n_stages, grid.shape[-1])
-        grid = grid.unflatten(-1, (n_copies, -1))
-        return Replicas(group(name, grid), group(name, grid.mT))
+    def group(name: str, grid: Tensor) -> Group:
+        return my_group(name, grid, rank, lambda ranks: handle_of(tuple(ranks)))
 
-    axes: Any = {name: group(name, grids[name]) for name in sorted(grids)}
+    def replicas(stages: list[list[int]], n_shards: int, spans_stages: bool = False) -> Replicas:
+        """If a parameter is cut into n shards, every nth rank of a stage holds the same one."""
+        rows = [ranks[first::n_shards] for ranks in stages for first in range(n_shards)]
+        wanted = cfg.optimizer_instances * (2 if spans_stages else 1)
+        n_copies = math.gcd(wanted, len(rows[0]))  # an expert may have too few replicas for more
+        grid = torch.tensor(rows).view(len(rows), n_copies, -1)  # (rows, copies, sharers)
+        name = "tied" if spans_stages else "dp"
+        return Replicas(group(name, grid), group(name, grid.transpose(1, 2)), spans_stages)
+
+    axes = {name: group(name, grid) for name, grid in sorted(lay_out(cfg, world).items())}
+    stages = torch.arange(world).view(cfg.pp, -1).tolist()  # the ranks of each
     stage_of = placement(make_schedule(cfg.schedule, cfg.pp, 1, cfg.virtual_stages))
-    same_rows = grids["tp"].flatten(1, 2).mT  # (pp, tp, dp x cp)
-    # The stages of the embedding and of the head each have their own copies of a tied table. If
-    # those are two stages, its groups are named "tied", and `DataParallel` sums over them last.
-    ends = same_rows[sorted({stage_of[0], stage_of[-1]})]
+
+    # The embedding is on the first chunk's stage, and the head on the last one's. If those are two
+    # stages, each has its own copies of a tied table.
+    first, last = sorted([stage_of[0], stage_of[-1]])
+    ends = stages[first] if first == last else stages[first] + stages[last]
     return Mesh(
-        device,
-        **axes,
-        of_split=replicas("dp", same_rows),
-        of_whole=replicas("dp", grids["tp"].flatten(1)),
-        of_tied=replicas(("dp", "tied")[len(ends) > 1], ends.movedim(0, 1).flatten(1), len(ends)),
-        of_expert=replicas("dp", grids["ep"].mT),
+        device=device,
+        of_split=replicas(stages, cfg.tp),
+        of_whole=replicas(stages, 1),
+        of_tied=replicas([ends], cfg.tp, spans_stages=first != last),
+        of_expert=replicas(stages, cfg.ep * cfg.etp),
         stage_of=stage_of,
         shard_weights=cfg.shard_weights,
+        **axes,
     )
 
 
@@ -734,18 +607,22 @@ class Shard:
     split: Group  # who holds the other rows
     replicas: Replicas  # who holds these rows too
     only_in_matmuls: bool = False  # so under mixed precision, it can be gathered in bfloat16
-    share: Share | None = None  # its bucket (part 7) sets these two
-    bucket: Any = None
-    postpone: Callable | None = None  # takes the W half of its backward pass (part 3)
 
     def __post_init__(self) -> None:
         rows = self.split.span(self.shape[0] if self.shape else 1)
         self.start = rows.start * math.prod(self.shape[1:])  # in the flattened whole
         self.my_shape = (len(rows), *self.shape[1:]) if self.shape else ()
+        self.bucket: Any = None  # in a trainer, its `Bucket` (part 7) sets these two
+        self.share: Share | None = None
 
     def attach(self, param: nn.Parameter) -> nn.Parameter:
-        self.param, vars(param)["shard"] = param, self
+        self.param = param
+        vars(param)["shard"] = self
         return param
+
+    def postpone(self, weight_pass: Callable[[], None]) -> None:
+        """Leave the computation of my gradient for a W action (part 8)."""
+        self.bucket.postponed.append(weight_pass)
 
 
 class Share(NamedTuple):
@@ -783,7 +660,7 @@ def shards_of(module: nn.Module) -> list[Shard]:
 class DataParallel:
     """When to sum gradients and to gather weights. Both go a layer at a time, so that talking
     overlaps computing: a layer's gradients travel during the next backward pass, and its weights
-    during the pass before its own."""
+    during the pass before its own. The tensors themselves are in buckets, which come next."""
 
     def __init__(
         self, layers: Sequence[nn.Module], dtype: torch.dtype, zero3: bool, new_bucket: Callable
@@ -791,14 +668,16 @@ class DataParallel:
         self.buckets: list[Bucket] = []
         self._buckets_of: dict[nn.Module, list[Bucket]] = {}
         for layer in layers:
-            alike: dict[tuple, list[Shard]] = {}
+            # A layer has a bucket for each kind of parameter, so that one collective serves each.
+            kinds: dict[tuple, list[Shard]] = {}
             for shard in shards_of(layer):
-                if shard.share is None:  # a tied table is in two layers, and in one bucket
+                if shard.bucket is None:  # a tied table is in two layers, and in one bucket
                     gathered_as = dtype if shard.only_in_matmuls else shard.param.dtype
                     kind = gathered_as, shard.replicas, shard.param.requires_grad
-                    alike.setdefault(kind, []).append(shard)
-            self.buckets += [new_bucket(shards, kind[0], zero3) for kind, shards in alike.items()]
-            self._buckets_of[layer] = [*dict.fromkeys(shard.bucket for shard in shards_of(layer))]
+                    kinds.setdefault(kind, []).append(shard)
+            for (gathered_as, _, _), shards in kinds.items():
+                self.buckets.append(new_bucket(shards, gathered_as, zero3))
+            self._buckets_of[layer] = list(dict.fromkeys(x.bucket for x in shards_of(layer)))
         self.shares = [share for bucket in self.buckets for share in bucket.shares]
         self._summing: list[Bucket] = []
 
@@ -818,13 +697,13 @@ class DataParallel:
             is_last = self._backwards_left[bucket] == 0
             if is_last or bucket.zero3:
                 bucket.start_sum_over_sharers()
-            if is_last and bucket.copies.name != "tied":
+            if is_last and not bucket.spans_stages:
                 bucket.start_sum_over_copies()
 
     def finish_sums(self) -> None:
         for bucket in self.buckets:
             # A tied table's other copy is on another stage, which may have been busy until now.
-            if bucket.copies.name == "tied" and not bucket.frozen:
+            if bucket.spans_stages and not bucket.frozen:
                 bucket.start_sum_over_copies()
             bucket.finish_sum()
 
@@ -844,6 +723,14 @@ class DataParallel:
             if bucket.zero3 and bucket not in next_up:
                 bucket.release()
 
+    def take_postponed(self, layer: nn.Module) -> list[Callable[[], None]]:
+        """The weight gradients that the layer's backward pass has just left for a W action."""
+        weight_passes = []
+        for bucket in self._buckets_of[layer]:
+            weight_passes += bucket.postponed
+            bucket.postponed.clear()
+        return weight_passes
+
     def squared_norm(self) -> list[Tensor]:
         """This rank's terms of the squared gradient norm. The shares of the first copy cover the
         model exactly once, whatever is split, tied or replicated."""
@@ -852,8 +739,9 @@ class DataParallel:
 
     def clip(self, norm: float, limit: float) -> None:
         """`norm` is the whole gradient's, so that every rank scales its shares alike."""
-        for bucket in self.buckets if 0 < limit < norm + 1e-6 else []:
-            bucket.my_grads.mul_(limit / (norm + 1e-6))
+        if 0 < limit < norm + 1e-6:
+            for bucket in self.buckets:
+                bucket.my_grads.mul_(limit / (norm + 1e-6))
 
 
 class Bucket:
@@ -867,34 +755,48 @@ class Bucket:
     under mixed precision it is the only float32 copy.
     """
 
-    ALIGNMENT = 0  # in elements, where a subclass needs one of its own
-    is_gathered: bool
-
     def __init__(self, shards: list[Shard], dtype: torch.dtype, zero3: bool) -> None:
-        self.sharers, self.copies = shards[0].replicas
-        self.zero3, self.frozen = zero3, not shards[0].param.requires_grad
+        param = shards[0].param  # all of them are alike
+        self.sharers, self.copies, self.spans_stages = shards[0].replicas
+        self.zero3 = zero3
+        self.frozen = not param.requires_grad
+        self.is_gathered = False  # whether `weights` is up to date
+        self.splits_backward = False  # into B and W, as part 8 explains
+        self.postponed: list[Callable[[], None]] = []
         self._pending: list[Work] = []
         self._terms: list[tuple[Shard, Tensor]] = []
-        # A GPU's fast matmuls, and NCCL, need each matrix and each part to start at 16 bytes.
-        self._places, length, unit = dict[Shard, slice](), 0, self.ALIGNMENT or 16 // dtype.itemsize
-        for shard in shards:
-            start = _round_up(length, unit)
-            length = start + shard.param.numel()
-            self._places[shard] = slice(start, length)
-        size = _round_up(math.ceil(length / self.sharers.size), unit)
 
-        self.weights = shards[0].param.new_zeros(self.sharers.size, size, dtype=dtype)
-        self.my_weights = self.weights[self.sharers.rank].to(shards[0].param.dtype, copy=zero3)
-        n_parts = 1 if zero3 else self.sharers.size  # ZeRO-3 keeps only my part of the gradients
-        self.grads = self.my_weights.new_zeros(n_parts, 0 if self.frozen else size)
+        # Where each shard lies, and how large a sharer's part is.
+        self._places: dict[Shard, slice] = {}
+        end = 0
+        for shard in shards:
+            start = self._aligned(end, dtype)
+            end = start + shard.param.numel()
+            self._places[shard] = slice(start, end)
+        part_size = self._aligned(math.ceil(end / self.sharers.size), dtype)
+
+        # `weights` and `grads` have a row for each part, and the `my_` tensors are my row.
+        self.weights = param.new_zeros(self.sharers.size, part_size, dtype=dtype)
+        self.my_weights = self.weights[self.sharers.rank].to(param.dtype, copy=zero3)
+        n_rows = 1 if zero3 else self.sharers.size  # ZeRO-3 keeps only my part of the gradients
+        self.grads = param.new_zeros(n_rows, 0 if self.frozen else part_size)
         self.my_grads = self.grads[0 if zero3 else self.sharers.rank]
 
-        self.shares = [self._share_of(shard) for shard in shards]
-        for share, view in zip(self.shares, self.views(self.weights).values(), strict=True):
-            share.shard.bucket, share.shard.share, share.shard.param.data = self, share, view
+        # From now on each parameter is a view of `weights`, and its gradients come to `add`.
+        self.shares: list[Share] = []
+        for shard, view in self.views(self.weights).items():
+            shard.param.data = view
+            shard.bucket = self
+            shard.share = self._share_of(shard)
+            self.shares.append(shard.share)
             if not self.frozen:
-                share.shard.param.register_post_accumulate_grad_hook(self._take_grad)
-        self.release()
+                shard.param.register_post_accumulate_grad_hook(self._take_grad)
+        if zero3:
+            self.release()
+
+    def _aligned(self, n: int, dtype: torch.dtype) -> int:
+        """n, rounded up: a GPU's fast matmuls, and NCCL, need a tensor to start at 16 bytes."""
+        return n + -n % (16 // dtype.itemsize)
 
     def views(self, parts: Tensor) -> dict[Shard, Tensor]:
         """Each shard's place in a tensor that is laid out like this bucket."""
@@ -902,9 +804,11 @@ class Bucket:
         return {shard: flat[place].view(shard.my_shape) for shard, place in self._places.items()}
 
     def _share_of(self, shard: Shard) -> Share:
-        place, size = self._places[shard], len(self.my_weights)
-        my_start = self.sharers.rank * size
-        low, high = max(place.start, my_start), min(place.stop, my_start + size)
+        """Where the shard's place overlaps my part."""
+        place = self._places[shard]
+        my_start = self.sharers.rank * len(self.my_weights)
+        low = max(place.start, my_start)
+        high = min(place.stop, my_start + len(self.my_weights))
         mine = slice(low - my_start, high - my_start) if low < high else slice(0, 0)
         start = shard.start + low - place.start
         return Share(shard, start, self.my_weights[mine], self.my_grads[mine])
@@ -914,9 +818,9 @@ class Bucket:
     def zero_grad(self) -> None:
         self.grads.zero_()
 
-    def _take_grad(self, param: Any) -> None:
+    def _take_grad(self, param: Tensor) -> None:
         if param.grad is not None:
-            self.add(param.shard, param.grad)
+            self.add(vars(param)["shard"], param.grad)
             param.grad = None
 
     def add(self, shard: Shard, term: Tensor) -> None:
@@ -924,7 +828,10 @@ class Bucket:
         if self.zero3:
             self._terms.append((shard, term))  # until the reduce-scatter, which is due at once
         else:
-            self.grads.view(-1)[self._places[shard]].view(term.shape).add_(term)
+            self._add_into(self.grads, shard, term)
+
+    def _add_into(self, parts: Tensor, shard: Shard, term: Tensor) -> None:
+        parts.view(-1)[self._places[shard]].view(term.shape).add_(term)
 
     def start_sum_over_sharers(self) -> None:
         if not self.zero3:
@@ -932,10 +839,9 @@ class Bucket:
             return
         parts = self.grads.new_zeros(self.weights.shape)  # one micro-batch's gradients
         while self._terms:
-            shard, term = self._terms.pop()
-            parts.view(-1)[self._places[shard]].view(term.shape).add_(term)
+            self._add_into(parts, *self._terms.pop())
         self._pending.append(self.sharers.start_reduce_scatter(parts))
-        self._pending.append(Work(lambda: self.my_grads.add_(parts[self.sharers.rank])))
+        self._pending.append(Work(then=lambda: self.my_grads.add_(parts[self.sharers.rank])))
 
     def start_sum_over_copies(self) -> None:
         if self.copies.size > 1:
@@ -959,18 +865,271 @@ class Bucket:
             self._pending.append(self.sharers.start_all_gather(self.weights))
             self.is_gathered = True
 
-    def release(self) -> None:
-        """The weights have been updated or, under ZeRO-3, are not needed for now. Dropping our
-        references would free nothing, as autograd holds them for the backward pass. So the tensors
-        stay, and lose their memory until the next gather."""
+    def mark_stale(self) -> None:
+        """`my_weights` has changed, so the next pass has to gather everyone's again."""
         self.is_gathered = False
-        if self.zero3:
-            self.weights.untyped_storage().resize_(0)
+
+    def release(self) -> None:
+        """Under ZeRO-3, free the gathered weights. Dropping our references would free nothing, as
+        autograd holds them for the backward pass. So the tensors stay, and lose their memory until
+        the next gather."""
+        self.weights.untyped_storage().resize_(0)
+        self.is_gathered = False
 
     def wait(self) -> None:
         while self._pending:
             self._pending.pop(0).wait()
 
 
-def _round_up(n: int, unit: int) -> int:
-    return n + -n % unit
+# --- 8. Running a schedule -----------------------------------------------------------------------
+#
+# Every step goes through here, in one process too. A layer is `layer(x, batch) -> (y, loss)`: the
+# first has no x, the last has no y, and the loss is 0 in most. The autograd graph is cut between
+# layers, so that we decide when each goes backward, and know when its gradients are ready.
+
+# What passes between two layers: the activation x, and the tensors of `batch.carry`. In the
+# backward pass it is their gradients.
+Tensors = dict[str, Tensor]
+ACTIVATION = "the activation"  # x's name among them
+
+
+class MicroBatch(Protocol):
+    """All that this file needs of `model.Batch`."""
+
+    carry: Tensors
+
+
+def run_layer(layer: nn.Module, inputs: Tensors, batch: MicroBatch) -> tuple[Tensors, Tensor | int]:
+    """The inputs of the next layer, and the loss that arose in this one."""
+    batch.carry = dict(inputs)
+    y, loss = layer(batch.carry.pop(ACTIVATION, None), batch)
+    outputs = {} if y is None else {ACTIVATION: y, **batch.carry}
+    batch.carry = {}
+    for name, x in outputs.items():
+        if not torch.is_tensor(x):
+            raise EditError(f"batch.carry[{name!r}] is no tensor: give each tensor its own name")
+    return outputs, loss
+
+
+def detached(tensors: Tensors) -> Tensors:
+    """The same values, as the leaves of a new autograd graph."""
+    leaves = {name: x.detach().contiguous() for name, x in tensors.items()}
+    return {name: x.requires_grad_(x.is_floating_point()) for name, x in leaves.items()}
+
+
+class BackwardFrom(torch.autograd.Function):
+    """`BackwardFrom.apply(y, dy).backward()` is `y.backward(dy)`, without the import of sympy that
+    this would cost every rank."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, dy: Tensor) -> Tensor:
+        ctx.dy = dy
+        return y.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple:
+        return ctx.dy, None
+
+
+class Phase(enum.StrEnum):
+    """The parts of a step that are not in its schedule, for `Pipeline.observed`."""
+
+    DATA = "data"
+    UPDATE = "update"
+
+
+@dataclass
+class Pipeline:
+    """Carries out this stage's part of any schedule."""
+
+    chunks: Mapping[int, Sequence[nn.Module]]  # this stage's layers, by chunk
+    mesh: Mesh
+    data_parallel: DataParallel
+    schedule: Callable[[int], Schedule]  # for so many micro-batches
+    recompute: bool
+
+    def __post_init__(self) -> None:
+        self.observers: list[Callable[..., contextlib.AbstractContextManager]] = []
+        self._programs: dict[tuple[int, bool], list[Action | Transfer]] = {}
+        self._inputs: dict[Action, Tensors] = {}  # of actions that have yet to run
+        self._saved: dict[tuple[nn.Module, int], tuple] = {}  # from F for B, by layer and micro
+        self._postponed: dict[tuple[nn.Module, int], list[Callable]] = {}  # from B for W
+        self._sending: list[Work] = []
+        self._receiving: dict[Action, list[Work]] = {}
+        self._shapes: dict[tuple, list] = {}
+
+    def run(self, batches: Sequence[MicroBatch], train: bool) -> None:
+        """Run the micro-batches forward and, in training, leave the summed gradients in shares."""
+        program = self._begin(len(batches), train)
+        events = set(program)
+        for event in program:
+            with self.observed(event), torch.set_grad_enabled(train):
+                if isinstance(event, Transfer):
+                    if event.source == self.mesh.pp.rank:
+                        self._send(event, train)
+                    else:
+                        self._receive(event, train)
+                elif event.kind == "F":
+                    self._forward(event, batches[event.micro], train)
+                elif event.kind == "B":
+                    has_w = event._replace(kind="W") in events
+                    self._backward(event, batches[event.micro], has_w)
+                else:
+                    for layer in self._layers(event):
+                        with self.observed(layer):
+                            self._weight_grads(layer, event.micro)
+        self._wait_for_send()
+        if train:
+            self.data_parallel.finish_sums()
+
+    def _begin(self, n_micro: int, train: bool) -> list[Action | Transfer]:
+        """Returns this stage's program, and tells `data_parallel` what is coming."""
+        key = n_micro, train
+        if key not in self._programs:
+            self._programs[key] = _program(self.schedule(n_micro), self.mesh.pp.rank, train)
+        actions = [event for event in self._programs[key] if isinstance(event, Action)]
+        if any(action.kind == "W" for action in actions):
+            for bucket in self.data_parallel.buckets:
+                bucket.splits_backward = True
+        layers = [layer for a in actions if a.kind != "W" for layer in self._layers(a)]
+        self.data_parallel.begin(layers, n_micro)
+        return self._programs[key]
+
+    def _layers(self, action: Action) -> Sequence[nn.Module]:
+        layers = self.chunks[action.chunk]
+        return layers if action.kind == "F" else layers[::-1]
+
+    def _forward(self, action: Action, batch: MicroBatch, train: bool) -> None:
+        inputs = detached(self._take_input(action))
+        for layer in self._layers(action):
+            with self.observed(layer, batch), self.data_parallel.weights_of(layer):
+                outputs, loss = run_layer(layer, inputs, batch)
+            if train:
+                # Activation checkpointing (Chen et al. 2016) keeps only the layer's inputs.
+                graph = None if self.recompute else (outputs, loss)
+                self._saved[layer, action.micro] = inputs, graph
+            inputs = detached(outputs)
+            del outputs, loss  # or their graph would live through the next layer
+        if inputs:
+            self._inputs[action._replace(chunk=action.chunk + 1)] = inputs
+
+    def _backward(self, action: Action, batch: MicroBatch, has_w: bool) -> None:
+        grads = self._take_input(action)
+        for layer in self._layers(action):
+            inputs, graph = self._saved.pop((layer, action.micro))
+            with self.observed(layer, batch), self.data_parallel.weights_of(layer):
+                outputs, loss = graph or run_layer(layer, inputs, batch)
+                _backward_through(outputs, grads, loss)
+            grads = {name: _grad_of(x) for name, x in inputs.items() if x.requires_grad}
+            self._postponed[layer, action.micro] = self.data_parallel.take_postponed(layer)
+            if not has_w:
+                self._weight_grads(layer, action.micro)
+        if grads:
+            self._inputs[action._replace(chunk=action.chunk - 1)] = grads
+
+    @torch.no_grad()
+    def _weight_grads(self, layer: nn.Module, micro: int) -> None:
+        for weight_pass in self._postponed.pop((layer, micro)):
+            weight_pass()
+        self.data_parallel.after_backward(layer)
+
+    # Between two stages. A receiver has to allocate its tensors before they arrive. So the first
+    # time that a chunk gets an input from another stage, the sender announces the shapes.
+
+    def _send(self, transfer: Transfer, train: bool) -> None:
+        self._wait_for_send()  # one in flight at a time, so that sent tensors are freed
+        _, peer, action = transfer
+        group = self.mesh.pp.handle
+        tensors = self._take_input(action)
+        shapes = [(name, x.shape, x.dtype) for name, x in tensors.items()]
+        key = action.kind, action.chunk, train
+        if key not in self._shapes:
+            dist.send_object_list([shapes], group=group, group_dst=peer)
+            self._shapes[key] = shapes
+        if shapes != self._shapes[key]:
+            raise EditError(f"carry the same tensors in every micro-batch, and not now {shapes}")
+        for x in tensors.values():
+            handle = dist.isend(x.detach().contiguous(), group=group, group_dst=peer)
+            self._sending.append(Work(handle))
+
+    def _receive(self, transfer: Transfer, train: bool) -> None:
+        peer, _, action = transfer
+        group = self.mesh.pp.handle
+        key = action.kind, action.chunk, train
+        if key not in self._shapes:
+            message: list[list] = [[]]
+            dist.recv_object_list(message, group=group, group_src=peer)
+            self._shapes[key] = message[0]
+        self._inputs[action] = {}
+        self._receiving[action] = []
+        for name, shape, dtype in self._shapes[key]:
+            x = torch.empty(shape, dtype=dtype, device=self.mesh.device)
+            self._inputs[action][name] = x
+            self._receiving[action].append(Work(dist.irecv(x, group=group, group_src=peer)))
+
+    def _take_input(self, action: Action) -> Tensors:
+        """The action's input, once it is here. Those at the two ends of the model have none."""
+        for work in self._receiving.pop(action, []):
+            work.wait()
+        return self._inputs.pop(action, {})
+
+    def _wait_for_send(self) -> None:
+        while self._sending:
+            self._sending.pop(0).wait()
+
+    @contextlib.contextmanager
+    def observed(
+        self, what: Action | Transfer | nn.Module | Phase, batch: MicroBatch | None = None
+    ) -> Iterator[None]:
+        """Let tools such as the tracer see `what` begin and end. It changes nothing of what is
+        computed."""
+        with contextlib.ExitStack() as contexts:
+            for observer in self.observers:
+                contexts.enter_context(observer(what, batch))
+            yield
+
+
+def _backward_through(outputs: Tensors, grads: Tensors, loss: Tensor | int) -> None:
+    """One layer's backward pass. The chain rule goes on from the gradients of its outputs, and the
+    layer's own loss joins in, on whichever stage it arose."""
+    roots = [BackwardFrom.apply(outputs[name], dy) for name, dy in grads.items()]
+    roots = [x for x in (*roots, loss) if torch.is_tensor(x) and x.requires_grad]
+    if roots:  # a frozen embedding has none
+        torch.autograd.backward(roots)
+
+
+def _grad_of(x: Tensor) -> Tensor:
+    return torch.zeros_like(x) if x.grad is None else x.grad  # the layer may not have used it
+
+
+# Zero-bubble schedules take a matmul's backward pass apart. The layer before waits only for the
+# input's gradient (B), so the weight's gradient (W) can be left for a moment of idleness.
+
+
+def _matmul(x: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+    shard = getattr(weight, "shard", None)
+    # Not the head's table, whose W would have to keep the gradient of all the logits.
+    is_split = shard and shard.bucket and shard.bucket.splits_backward and shard.role != "table"
+    if is_split and weight.requires_grad:
+        return _SplitBackward.apply(x, weight, transpose)
+    return x @ (weight.T if transpose else weight).to(x.dtype)
+
+
+class _SplitBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.shard = vars(weight)["shard"]
+        ctx.transpose = transpose
+        return x @ (weight.T if transpose else weight).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple:
+        shard = ctx.shard
+        dx = dy @ (shard.param if ctx.transpose else shard.param.T).to(dy.dtype)  # B
+
+        x = ctx.saved_tensors[0].detach().flatten(0, -2).to(dy.dtype)  # a row for each token
+        dy = dy.flatten(0, -2)
+        left, right = (dy.T, x) if ctx.transpose else (x.T, dy)
+        shard.postpone(lambda: shard.bucket.add(shard, left @ right))  # W
+        return dx, None, None

@@ -25,23 +25,25 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.distributed.elastic.multiprocessing.errors import record
 
 import checkpoint
 import parallel
-from checkpoint import Box, Emergency, Manifest, TrainState
+from checkpoint import Box, Checkpoint, Checkpointer, Emergency, Json, Manifest, TrainState
 from model import Batch, ModelConfig, Transformer, hash32
-from support import bitwise, compiling, edit_checks, hardware, rendezvous
+from support import bitwise, compiling, edit_checks, fast_paths, hardware, metrics, rendezvous
 from support.config import Config
 from support.data import Data
-from support.errors import UsageError
-from support.job import Job, launch
+from support.digest import digest
+from support.errors import RunError, UsageError, run_and_exit
+from support.gathered_weights import GatheredWeights
+from support.launch import Launch, start_launch
 from support.loader import Loader, Sequences
-from support.logs import Tally, for_the_logs
 from support.optimizers import Optimizer, learning_rate
 from support.outline import check_tensors
 from support.speed import measure
@@ -50,59 +52,74 @@ from support.speed import measure
 @record  # writes an exception's traceback to $TORCHELASTIC_ERROR_FILE, where torchrun looks for it
 def train(argv: Sequence[str]) -> int:
     """One launch of a run. Returns the exit code."""
-    emergency = Emergency()  # from here on, a signal such as SIGTERM only leaves a note
-    with launch(argv, emergency) as job:  # reads the flags, joins the ranks and locks --out-dir
-        cfg, trainer = job.cfg, Trainer(job.cfg, job.shape, job.data, job.mesh)
-        if newest := job.saver.find():  # `job.saver` is a checkpoint.Checkpointer
-            job.check_is_same_run(*newest)  # another model, other code or other data is refused
-            trainer.resume(*newest)
-        elif cfg.init_from or cfg.branch_from:
-            job.start_from_other_run(trainer)  # fills the trainer from that run's checkpoint
-        else:
-            trainer.model.initialize(cfg.seed, cfg.init_std)
+    emergency = Emergency()  # from here on, a signal such as SIGTERM only sets a flag
+    with start_launch(argv, emergency, __file__) as launch:  # joins the ranks, and locks --out-dir
+        # A run's checkpoints say how far it got, and its launches what it was told. So the plan is
+        # this launch's flags over those of the last one. It is refused if it makes another run.
+        newest = checkpoint.find_newest(launch.folder.path, launch.ranks, launch.console.warn)
+        (cfg, shape, data), parent = launch.admit(newest)
 
-        # A fine-tune begins with an evaluation, and so does a launch after one that was cut short.
-        # On a first reading, go on at `loop`.
-        step = trainer.state.step
-        evaluate_first = evaluates_at(cfg, step) and not job.has_logged_evaluation(step)
-        if evaluate_first and step == 0:
-            trainer.state.consumed_valid_samples = trainer.loader.n_validation
-        if newest and step >= cfg.steps and not evaluate_first:
-            return job.already_finished(trainer)  # says so, and changes nothing
-        job.begin(trainer)  # prints the opening lines, and opens the logs
+        trainer = Trainer(cfg, shape, data, hardware.start_mesh(cfg))
+        if newest:
+            trainer.resume(*newest)
+        else:
+            trainer.start(parent)
+        state = trainer.state
+
+        launch.begin(state, trainer.n_held(), trainer.plain_paths)  # adds to launches.jsonl
+        trainer.pipeline.observers.append(launch.watchdog.observe)  # which reports a hang
+        checkpointer = Checkpointer(
+            out_dir=launch.folder.path,
+            ranks=launch.writers,
+            launch=launch.folder.launch,
+            saved_step=state.step if newest else None,
+            warn=launch.console.warn,
+            before_commit=launch.folder.check_is_ours,
+            after_commit=launch.pruner.after_commit,
+        )
 
         try:
-            is_complete = loop(trainer, job, emergency, evaluate_first)
+            loop(trainer, checkpointer, launch, emergency)
         except UsageError:  # bad data, which all ranks met together, between two updates
-            job.saver.emergency_save(trainer.state, *job.checkpoint_of(trainer))
+            checkpointer.emergency_save(state, *contents(trainer, launch))
             raise
-        # The last save, whether we finished or were stopped. `checkpoint_of` is `trainer.boxes()`,
-        # with a description of the run, and copies of model.py and the tokenizer's files.
-        job.saver.emergency_save(trainer.state, *job.checkpoint_of(trainer))
-        return job.end(trainer, is_complete)  # writes "finished" or "stopped" to status.json
+        except RunError:  # this state is not worth saving, but a save that is under way is
+            checkpointer.wait()
+            raise
+        checkpointer.emergency_save(state, *contents(trainer, launch))  # finished, or stopped
+
+        bits = digest(trainer.boxes(once=True), trainer.ranks) if cfg.bitwise else None
+        return launch.end(state.step, bits)
 
 
-def loop(trainer: "Trainer", job: Job, emergency: Emergency, evaluate_first: bool) -> bool:
-    """Step, evaluate and save. Returns False if the ranks agreed to stop before they were done."""
-    cfg, state, last_save = trainer.cfg, trainer.state, time.monotonic()
+def loop(
+    trainer: "Trainer", checkpointer: Checkpointer, launch: Launch, emergency: Emergency
+) -> None:
+    """Step, evaluate and save, until the last step or until the ranks agree to stop."""
+    cfg, state = trainer.cfg, trainer.state
+    first_step = state.step + 1
     last_step = cfg.steps if cfg.stop_after is None else min(cfg.steps, cfg.stop_after)
-    if evaluate_first and not evaluate_and_log(trainer, job, emergency, {"step": state.step}):
-        return False
+    last_save = time.monotonic()
+
+    if evaluates_at(cfg, state.step) and not launch.is_evaluated:  # one may have been cut short
+        evaluate_and_log(trainer, launch, emergency, {"step": state.step})
     (stop,) = trainer.ranks.vote(emergency.is_declared())
 
     while state.step < last_step and not stop:
         began = time.perf_counter()
-        metrics = trainer.step() | measure(job.plan, trainer.ranks.size, began)
+        line = trainer.step()
+        line |= measure(cfg, trainer.model.cfg, trainer.ranks.size, began)
 
-        if trainer.skips >= 3:  # gradients in a row that were not finite
-            job.log(metrics)
-            job.fail_as_diverged(trainer.skips)  # raises, and saves nothing
-        elif evaluates_at(cfg, state.step):
+        if trainer.skips >= 3:
+            launch.log(line)
+            raise RunError(f"3 gradients in a row are not finite at step {state.step}: lower --lr")
+        if evaluates_at(cfg, state.step):
             state.consumed_valid_samples += trainer.loader.n_validation
-            if not evaluate_and_log(trainer, job, emergency, metrics):
-                return False
+            evaluate_and_log(trainer, launch, emergency, line)
         else:
-            job.log(metrics)
+            launch.log(line)
+        if state.step == first_step:  # each save checks this too, but the first may be far off
+            edit_checks.check_replicas_agree(trainer.model, trainer.ranks)
 
         # Signals and clocks differ between ranks, so they vote.
         minutes = (time.monotonic() - last_save) / 60
@@ -111,21 +128,31 @@ def loop(trainer: "Trainer", job: Job, emergency: Emergency, evaluate_first: boo
         # A periodic save waits for a good step, or it could push out the last good checkpoint.
         periodic = (overdue or is_multiple(state.step, cfg.save_every)) and not trainer.skips
         if periodic or is_multiple(state.step, cfg.keep_every):
-            job.saver.save(state, *job.checkpoint_of(trainer))  # training goes on while it writes
+            checkpointer.save(state, *contents(trainer, launch))  # training goes on while it writes
             last_save = time.monotonic()
-    return state.step >= last_step
 
 
-def evaluate_and_log(trainer: "Trainer", job: Job, emergency: Emergency, metrics: dict) -> bool:
-    """Returns False if a request to stop cut the evaluation short. The next launch then does it."""
+def evaluate_and_log(trainer: "Trainer", launch: Launch, emergency: Emergency, line: Json) -> None:
+    """A request to stop cuts the evaluation short, and the next launch then does it."""
     losses = None
     try:
-        losses = trainer.evaluate(give_up=emergency.is_declared)
+        losses = trainer.evaluate(should_stop=emergency.is_declared)
     finally:  # the step is logged even if its evaluation fails
-        job.log(metrics, losses)
+        launch.log(line, losses)
     if losses and not math.isfinite(sum(losses.values())):
-        job.fail_as_diverged()
-    return losses is not None
+        raise RunError(f"the validation losses are not finite at step {line['step']}: lower --lr")
+
+
+def contents(trainer: "Trainer", launch: Launch) -> tuple[list[Box], Manifest, dict[str, bytes]]:
+    """Of a checkpoint: my boxes, the manifest's account of the run, and some small files."""
+    edit_checks.check_replicas_agree(trainer.model, trainer.ranks)
+    about, files = launch.prepare_save(trainer.state.step)
+    progress = {
+        "updates": trainer.optimizer.updates,
+        "skips_in_a_row": trainer.skips,
+        "stage": trainer.loader.order.stage,
+    }
+    return trainer.boxes(once=True), about | progress, files
 
 
 def evaluates_at(cfg: Config, step: int) -> bool:
@@ -142,44 +169,51 @@ class Trainer:
     """One rank's part of the model and the optimizer, and the step that all ranks take together."""
 
     def __init__(self, cfg: Config, shape: ModelConfig, data: Data, mesh: parallel.Mesh) -> None:
-        self.cfg, self.mesh, self.state = cfg, mesh, TrainState()
-        self.skips = 0  # steps in a row whose gradient was not finite
+        self.cfg = cfg
+        self.mesh = mesh
         self.ranks = rendezvous.all_ranks(mesh)
-        self.loader, self.tally = Loader(cfg, data, self.ranks), Tally(cfg, mesh.device, self.ranks)
+        self.state = TrainState()
+        self.skips = 0  # steps in a row whose gradient was not finite
+        self.loader = Loader(cfg, data, self.ranks)
+        self._shapes: dict[str, torch.Size] = {}  # of every number that any rank has reported
 
         dtype = getattr(torch, cfg.dtype)
-        net = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
-        edit_checks.match_one_process(net)
+        self.model = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
+        edit_checks.match_one_process(self.model)
+        self.plain_paths = fast_paths.install(self.model, cfg.compile, self.ranks)
         if cfg.compile:
-            compiling.compile_layers(net, cfg, data.packed)
+            compiling.compile_layers(self.model, cfg, data.packed)
+
         # A bucket is one flat buffer of a layer's weights and gradients, and a rank's share is the
         # part that it updates: in one process, all of it. --bitwise has a bucket with exact sums.
-        bucket = bitwise.make_sums_exact(net, cfg) if cfg.bitwise else parallel.Bucket
-        dp = parallel.DataParallel(net.layers, dtype, mesh.shard_weights, bucket)
-        self.model, self.data_parallel, self.optimizer = net, dp, Optimizer(cfg, dp)
+        bucket = bitwise.make_sums_exact(self.model, cfg) if cfg.bitwise else parallel.Bucket
+        dp = parallel.DataParallel(self.model.layers, dtype, mesh.shard_weights, bucket)
+        self.data_parallel = dp
+        self.optimizer = Optimizer(cfg, dp)
         schedule = functools.partial(edit_checks.checked_schedule, cfg)  # parallel.make_schedule
-        self.pipeline = parallel.Pipeline(net.chunks, mesh, dp, schedule, cfg.recompute)
+        self.pipeline = parallel.Pipeline(self.model.chunks, mesh, dp, schedule, cfg.recompute)
         # This only watches the layers, and turns some mistakes of an edit into errors.
-        self.pipeline.observers.append(edit_checks.GatheredWeights(net, dp).observe)
+        self.pipeline.observers.append(GatheredWeights(self.model, dp).observe)
 
-    def step(self) -> dict[str, Any]:
+    def step(self) -> Json:
         """One update. Returns its metrics, which are the same on every rank."""
-        cfg, state, buckets = self.cfg, self.state, self.data_parallel.buckets
+        cfg, state = self.cfg, self.state
 
         # Data. The counter alone decides which sequences are in the global batch. `mine` has this
-        # rank's numbers in it, and those from `size` on are spares that count for nothing.
+        # rank's numbers in it, and those from `size` on are dummies that count for nothing.
         size = cfg.global_batch_size
         mine = self._my_sequences(size)
-        samples = state.consumed_train_samples + mine % size  # a spare one repeats a real one
-        with self.pipeline.observed("data"):
+        samples = state.consumed_train_samples + mine % size  # a dummy repeats a real one
+        with self.pipeline.observed(parallel.Phase.DATA):
             sequences = self.loader.training(samples)
-        batches = self._micro_batches(sequences, mine >= size, samples)
+        batches = self._micro_batches(sequences, mine < size, samples)
 
         # The one rule: the loss is divided once, by the scored tokens of the global batch. A mean
         # over each micro-batch or rank would make the run depend on how the batch is cut.
         n_scored, n_tokens = self._count(sequences, mine < size, size)
         for batch in batches:
-            batch.per_target, batch.per_position = 1 / max(n_scored, 1), 1 / n_tokens
+            batch.per_target = 1 / max(n_scored, 1)
+            batch.per_position = 1 / n_tokens
 
         # Gradient accumulation. In one process, `pipeline.run` comes down to nanoGPT's loop:
         #
@@ -188,89 +222,134 @@ class Trainer:
         #         loss.backward()        # parallel.Pipeline._backward; it adds to the buckets
         #
         # With data parallelism it also sums the gradients over the replicas.
-        for bucket in buckets:
+        for bucket in self.data_parallel.buckets:
             bucket.zero_grad()
         self.pipeline.run(batches, train=True)
 
         # Each rank has a part of the loss and of the squared norm. After one all-reduce every rank
         # has the same totals, so all of them decide alike.
-        totals = self.tally.add_up(batches, squared_norm=self.data_parallel.squared_norm())
+        totals = self._add_up(batches, squared_norm=self.data_parallel.squared_norm())
+        norm = math.sqrt(totals.pop("squared_norm"))
         state.step += 1
         state.consumed_train_samples += size
-        norm, lr = math.sqrt(totals.pop("squared_norm")), learning_rate(cfg, state.step)
-        metrics = {"step": state.step, **for_the_logs(totals), "grad_norm": norm, "lr": lr}
+        lr = learning_rate(cfg, state.step)
+        line = {"step": state.step, **metrics.of_step(totals, self.model.cfg)}
+        line |= {"grad_norm": norm, "lr": lr}
 
-        with self.pipeline.observed("update"):
+        with self.pipeline.observed(parallel.Phase.UPDATE):
             if not math.isfinite(norm):  # skip the update
                 self.skips += 1
                 state.skipped_train_samples += size
-                return metrics | {"skipped": True}
+                return line | {"skipped": True}
             self.skips = 0
             self.data_parallel.clip(norm, cfg.grad_clip)
             self.optimizer.step(lr)  # AdamW, on this rank's shares of the weights
-            for bucket in buckets:
+            for bucket in self.data_parallel.buckets:
                 if not bucket.frozen:
-                    bucket.release()  # so the next forward pass gathers everyone's new shares
-        return metrics
+                    bucket.mark_stale()  # so the next forward pass gathers everyone's new shares
+        return line
 
-    def evaluate(self, give_up: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
-        """The validation loss of each source of data that has scored tokens. None if any rank
-        gave up on the way."""
-        losses, counts = defaultdict[str, float](float), defaultdict[str, float](float)
+    def evaluate(self, should_stop: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
+        """The validation loss of each source of data that has scored tokens. None if any rank had
+        to stop on the way."""
+        sums: dict[str, float] = defaultdict(float)
+        counts: dict[str, int] = defaultdict(int)
         self.model.eval()
         try:
             for number, (source, first, size) in enumerate(self.loader.validation_batches()):
-                if number > 0 and any(self.ranks.vote(give_up())):
+                if number > 0 and any(self.ranks.vote(should_stop())):
                     return None
                 mine = self._my_sequences(size)
-                with self.pipeline.observed("data"):
+                with self.pipeline.observed(parallel.Phase.DATA):
                     sequences = self.loader.validation(source, first + mine, first + size)
-                batches = self._micro_batches(sequences, mine >= size, samples=None)
+                batches = self._micro_batches(sequences, mine < size, samples=None)
                 self.pipeline.run(batches, train=False)
-                losses[source.name] += float(self.tally.add_up(batches)["loss"])
+                totals = self._add_up(batches)
+                sums[source.name] += float(totals.get("cross_entropy", totals["loss"]))
                 counts[source.name] += self._count(sequences, mine < size, size)[0]
         finally:
             self.model.train()
-        return {name: losses[name] / count for name, count in counts.items() if count}
+        return {name: sums[name] / count for name, count in counts.items() if count}
 
     def _my_sequences(self, size: int) -> np.ndarray:
         """Data parallelism: which sequences of a batch of `size` this rank takes. Micro-batches are
         dealt out to the replicas as evenly as they go. A replica that gets one fewer still has to
-        join every collective, so it runs a spare one, whose numbers are `size` and up."""
-        micro_size, dp = self.cfg.micro_batch_size, self.mesh.dp
+        join every collective, so it runs a dummy, whose numbers are `size` and up."""
+        micro_size = self.cfg.micro_batch_size
         n_micro = math.ceil(size / micro_size)
-        mine = list(dp.span(n_micro))
-        if len(mine) * dp.size < n_micro:
+        mine = list(self.mesh.dp.span(n_micro))
+        if len(mine) * self.mesh.dp.size < n_micro:
             mine.append(n_micro)
         return np.array([micro * micro_size + i for micro in mine for i in range(micro_size)])
 
-    def _count(self, sequences: Sequences, counts: np.ndarray, size: int) -> list[int]:
-        """The global batch's tokens in the loss mask, and those that are not padding. In text both
-        are all of them. In chat data only the answers are scored. `counts` is False for a
-        spare sequence."""
-        if not sequences.masked:
-            return [size * self.cfg.seq_len] * 2
-        mine = torch.stack([sequences.scored, sequences.windows[:, :-1] >= 0])[:, counts]
-        totals = self.ranks.sum(mine.sum((1, 2)))  # a replica's ranks all count the same
-        return (totals * self.mesh.dp.size // self.ranks.size).tolist()
-
-    def _micro_batches(self, sequences: Sequences, spare: np.ndarray, samples: Any) -> list[Batch]:
+    def _micro_batches(
+        self, sequences: Sequences, is_real: np.ndarray, samples: np.ndarray | None
+    ) -> list[Batch]:
         """`samples` has each sequence's number in the run, or is None in an evaluation."""
-        cfg, device, batches = self.cfg, self.mesh.device, []
+        cfg, device = self.cfg, self.mesh.device
         windows = hardware.send(sequences.windows, device)  # (B, T + 1)
         scored = hardware.send(sequences.scored, device)  # (B, T)
+        batches = []
         for first in range(0, len(windows), cfg.micro_batch_size):
             some = slice(first, first + cfg.micro_batch_size)
             batch = self.model.batch(windows[some], scored[some])
-            batch.spare, batch.document_starts = bool(spare[first]), sequences.starts[some]
+            batch.is_dummy = not is_real[first]
+            batch.document_starts = sequences.starts[some]
             if cfg.dropout and samples is not None:
                 numbers = hardware.send(torch.from_numpy(samples[some]), device)
                 batch.noise = hash32(cfg.seed, numbers[:, None], batch.positions)  # (B, T/tp)
             batches.append(batch)
         return batches
 
-    # A run is its weights, its optimizer state and a few counters. checkpoint.py sees them as
-    # boxes, each a name and a range of numbers.
+    def _count(self, sequences: Sequences, is_real: np.ndarray, size: int) -> list[int]:
+        """How many of the global batch's tokens are scored, and how many are not padding. In chat
+        data only the answers are scored. `is_real` is False for a dummy sequence."""
+        if not sequences.masked:  # in plain text every token is both
+            return [size * self.cfg.seq_len] * 2
+        n_scored = sequences.scored[is_real].sum()
+        n_tokens = (sequences.windows[is_real, :-1] >= 0).sum()
+        totals = self.ranks.sum(torch.stack([n_scored, n_tokens]))
+        # The tp, cp and pp ranks of a replica have all counted the same sequences.
+        times_counted = self.ranks.size // self.mesh.dp.size
+        return (totals // times_counted).tolist()
+
+    def _add_up(self, batches: list[Batch], **more: list[Tensor]) -> dict[str, Tensor]:
+        """By name, the totals of what the layers have reported on all ranks, and of `more`."""
+        parts = defaultdict(list, more)
+        for batch in batches:
+            for reports in batch.reports.values():
+                for name, part in reports:
+                    parts[name].append(part)
+        stacks = {name: torch.stack(some) for name, some in parts.items() if some}
+        if self.cfg.bitwise:
+            return bitwise.add_up_exactly(stacks, self._all_reduce)
+        master = self.model.setup.master
+        return self._all_reduce({name: x.sum(0, dtype=master) for name, x in stacks.items()})
+
+    def _all_reduce(self, mine: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Sum named tensors over all ranks, as one vector. That is done on the CPUs, which need the
+        totals anyway; on GPUs it would take a communicator of its own."""
+        # A pipeline stage knows only the names that its own layers report, yet the vector has to be
+        # laid out alike on all ranks. So they exchange names whenever a new one turns up.
+        if any(self.ranks.vote(not mine.keys() <= self._shapes.keys())):
+            for shapes in self.ranks.together(lambda: {name: mine[name].shape for name in mine}):
+                self._shapes |= shapes
+        names = sorted(self._shapes)
+
+        parts = []
+        for name in names:
+            absent = torch.zeros(self._shapes[name], device=self.mesh.device)
+            parts.append(mine.get(name, absent).flatten())
+        values = torch.cat(parts).tolist()  # this is the step's one wait for the GPU
+        is_reported = [name in mine for name in names]
+        vector = self.ranks.sum(torch.tensor(is_reported + values, dtype=torch.float64))
+
+        reporters, *sums = vector.split([len(names), *map(len, parts)])
+        totals = zip(names, reporters, sums, strict=True)
+        return {name: x.view(self._shapes[name]) for name, n, x in totals if n > 0}
+
+    # A run is its weights, its optimizer state and a few counters. checkpoint.py sees the tensors
+    # as boxes, each a name and a range of numbers.
 
     def boxes(self, once: bool = False) -> list[Box]:
         """What this rank has of the weights, the optimizer state and the buffers. Several ranks
@@ -293,12 +372,38 @@ class Trainer:
         absent = check_tensors(path, manifest, self.model)
         absent += self.optimizer.make_room_for(manifest)
         checkpoint.load(path, manifest, [box for box in self.boxes() if box.name not in absent])
-        self.state, self.skips = state, manifest["skips_in_a_row"]
+        self.state = state
+        self.skips = manifest["skips_in_a_row"]
         self.loader.go_on_from(manifest)
+
+    def start(self, parent: Checkpoint | None = None) -> None:
+        """Begin a new run. A branch takes everything from its parent's checkpoint, a fine-tune
+        takes the weights, and any other run draws its weights from the seed."""
+        cfg = self.cfg
+        if parent and cfg.branch_from:
+            self.resume(*parent)
+            return
+        if evaluates_at(cfg, 0):
+            self.state.consumed_valid_samples = self.loader.n_validation
+        if parent is None:
+            self.model.initialize(cfg.seed, cfg.init_std)
+            return
+        path, manifest, _ = parent
+        new = check_tensors(path, manifest, self.model, may_add=True)  # such as an adapter's
+        if new:
+            self.model.initialize(cfg.seed, cfg.init_std)
+        weights = [box for box in self.boxes() if box.name.startswith(("model.", "buffer."))]
+        checkpoint.load(path, manifest, [box for box in weights if box.name not in new])
+
+    def n_held(self) -> int:
+        """The parameters that this rank keeps between steps."""
+        if self.mesh.shard_weights:
+            return sum(len(share.weights) for share in self.data_parallel.shares)
+        return sum(param.numel() for param in self.model.parameters())
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    support.errors.run_and_exit(lambda: train(sys.argv[1:] if argv is None else argv))
+    run_and_exit(lambda: train(sys.argv[1:] if argv is None else argv))
 
 
 if __name__ == "__main__":

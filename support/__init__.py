@@ -1,4 +1,4 @@
-"""What a run needs and a reader can skip. This file has how a process begins and ends.
+"""What a run needs and a reader can skip. This file has what comes first in a process.
 
 It imports no torch, so that signals can be held back before that loads.
 """
@@ -7,12 +7,13 @@ import os
 import signal
 import sys
 
-VERSION = "2.0.0"
+VERSION = "3.0.0"
 PARENT = os.getppid()
 
 # After `>&-`, the next file to be opened would get descriptor 1, and our output with it.
-for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
-    setattr(sys, name, getattr(sys, name) or open(os.devnull, mode))  # noqa: SIM115
+sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
+sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
 
 
 def hold_signals(hold: bool = True) -> None:

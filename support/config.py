@@ -1,25 +1,39 @@
-"""The flags: what can be asked for, and what cannot be built."""
+"""The settings of a run: a field of `Config` for each flag."""
 
 import dataclasses
 import math
 import re
-from typing import Any, cast
+from typing import Any, NamedTuple
 
+from checkpoint import Json
 from model import ModelConfig
 from parallel import SCHEDULES, make_schedule, placement
 
 
+class Flag(NamedTuple):
+    """What the parser needs to know besides a field's type and default."""
+
+    text: str
+    choices: list[str]
+    least: float
+    most: float  # past the model's limits, start-up itself would take long
+    group: str  # a heading of --help, which begins at this flag
+
+
 def _flag(default: Any, text: str, least: float = 0, most: float = 2**62, group: str = "") -> Any:
-    """A tuple has the choices, with the default first. Past the model's limits, start-up itself
-    would take long."""
-    first = default[0] if isinstance(default, tuple) else default
-    return dataclasses.field(default=first, metadata=locals())
+    """In place of the default, a tuple has the choices, with the default first."""
+    choices = []
+    if isinstance(default, tuple):
+        choices = [choice for choice in default if choice]
+        default = default[0]
+    flag = Flag(text, choices, least, most, group)
+    return dataclasses.field(default=default, metadata={"flag": flag})
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """One field for each flag and TOML key. Where the default is None and the type is not optional,
-    `resolve` fills the value in."""
+    settings.py fills the value in."""
 
     data: str | None = _flag(None, "text or tokens (default: Python's source code)", group="data")
     mix: str | None = _flag(None, "in place of --data: several sources, as prose=70,code=30")
@@ -48,7 +62,9 @@ class Config:
     moe_aux_coef: float = _flag(0.01, "weight of the load-balancing loss, unless an import has one")
     moe_norm_gates: bool = _flag(None, "scale a token's gates to sum to 1 (default: if top-k > 1)")
 
-    steps: int = _flag(600, "optimizer steps in the whole run", group="batch")
+    steps: int = _flag(
+        600, "of the whole run; a fine-tune's default ends by epoch 3", group="batch"
+    )
     epochs: float | None = _flag(None, "in place of --steps: passes over the data", most=1e9)
     global_batch_size: int = _flag(16, "sequences in a step", 1, 2**32)
     micro_batch_size: int = _flag(None, "sequences in one forward pass; gradients accumulate", 1)
@@ -97,7 +113,10 @@ class Config:
     stop_after: int | None = _flag(None, "save and stop at this step")
     time_limit: float | None = _flag(None, "save and stop after this many seconds")
 
-    threads = derived = cast(Any, None)  # no flags: `resolve` notes these
+    threads: int = 1  # under --bitwise. It has no flag, as OMP_NUM_THREADS sets it
+
+    def flags(self) -> Json:
+        return {name: getattr(self, name) for name in FIELDS}
 
     def dp(self, world: int) -> int:
         return world // (self.tp * self.cp * self.pp)
@@ -115,16 +134,24 @@ class Config:
         return any(action.kind == "W" for action in make_schedule(self.schedule, self.pp, 1)[0])
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+FIELDS = {field.name: field for field in dataclasses.fields(Config) if field.metadata}
 SHAPE = [*(f.name for f in dataclasses.fields(ModelConfig) if f.name in FIELDS), "head_dim"]
-PATHS = "data", "val_data", "mix", "init_from", "branch_from", "config", "out_dir"
+PARENTS = "init_from", "branch_from"
+PATHS = "data", "val_data", "mix", *PARENTS, "config", "out_dir"
 LAYOUT = "tp", "cp", "pp", "ep", "etp", "optimizer_instances", "shard_weights"
 EXECUTION = "schedule", "virtual_stages", "micro_batch_size", "recompute", "compile"
 # Each launch chooses these for itself, and keeps all others from the run's last launch.
-OF_A_LAUNCH = *LAYOUT, *EXECUTION, *PATHS[3:], "device", "timeout", "stop_after", "time_limit"
-# The first of a pair ousts the second from older settings, and is refused beside it in the same.
-_RIVALS = [("steps", "epochs"), ("epochs", "steps"), ("data", "mix")]
-_RIVALS += [("mix", "data"), ("mix", "val_data"), ("mix", "epochs")]
+OF_A_LAUNCH = {*LAYOUT, *EXECUTION, "config", "out_dir", "device"}
+OF_A_LAUNCH |= {"timeout", "stop_after", "time_limit"}
+# Unless they were ever given, these follow a new --lr and --steps.
+FOLLOWERS = "min_lr", "warmup_steps"
+# A flag is refused beside one of its rivals, and takes their place in older settings.
+RIVALS = {
+    "steps": ["epochs"],
+    "epochs": ["steps"],
+    "data": ["mix"],
+    "mix": ["data", "val_data", "epochs"],
+}
 
 
 def dashed(name: str) -> str:
@@ -132,13 +159,18 @@ def dashed(name: str) -> str:
 
 
 def mix_entries(text: str) -> list[str]:
+    """The PATH=WEIGHT entries of --mix. A path may have commas and equals signs of its own."""
     return re.findall(r"[\s,]*(.*?=[^,=/]*|[^,]+)(?:,|$)", text)
 
 
-def override(older: dict[str, Any], newer: dict[str, Any]) -> dict[str, Any]:
+def override(older: Json, newer: Json) -> Json:
     """The newer settings, and those of the older ones that still make sense beside them."""
-    gone = [name for flag, name in _RIVALS if flag in newer]
-    gone += ["decay_steps"] * (newer.get("lr_schedule", "wsd") != "wsd")
-    if size := older.get("micro_batch_size"):  # it has to go on dividing the batch
-        older = older | {"micro_batch_size": math.gcd(size, newer.get("global_batch_size", 0))}
-    return {name: value for name, value in older.items() if name not in gone} | newer
+    kept = dict(older)
+    for name in newer:
+        for rival in RIVALS.get(name, []):
+            kept.pop(rival, None)
+    if newer.get("lr_schedule", "wsd") != "wsd":
+        kept.pop("decay_steps", None)
+    if "micro_batch_size" in kept and "global_batch_size" in newer:  # it has to go on dividing that
+        kept["micro_batch_size"] = math.gcd(kept["micro_batch_size"], newer["global_batch_size"])
+    return kept | newer

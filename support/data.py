@@ -80,7 +80,8 @@ def _open_corpora(cfg: Config, old: Manifest) -> tuple[list[Corpus], Manifest]:
     """The corpora in order of name, and their splits by name. One that the run of `old` has read
     keeps its split, and in a mixture also its name."""
     paths = named_paths(cfg)
-    corpora, splits = [], {}
+    corpora = []
+    splits: Manifest = {}
     for name, (path, share) in paths.items():
         files = CorpusFiles(cfg, path)
         as_before = files.open_as_before(old, name)

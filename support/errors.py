@@ -1,15 +1,22 @@
-"""errors."""
+"""Failures that need no traceback: how they become one line, on all ranks, and end a process."""
 
 import atexit
 import contextlib
 import os
-import re
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
+import torch
+
+import support
+from checkpoint import CheckpointError, Ranks
+from parallel import EditError
+
+Result = TypeVar("Result")
 SMALLER = "--micro-batch-size, or use --recompute, --shard-weights, --tp or --pp"
 
 
@@ -21,64 +28,120 @@ class UsageError(RunError):
     """Bad input."""
 
 
-class _RankError(UsageError):
+class RankError(UsageError):
     """One that only this rank may know of."""
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # torch has no class for a failed allocation of the CPU, of cuBLAS or of Apple's GPU. It raises
+    # a RuntimeError, and these words are all that tells it from a bug.
+    signs = "can't allocate memory", "bad_alloc", "out of memory", "ALLOC_FAILED"
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def _as_one_line(error: Exception, if_out_of_memory: str) -> RunError | None:
+    """None for a bug, whose traceback is needed."""
+    if isinstance(error, RunError):
+        return error
+    if isinstance(error, CheckpointError | EditError):
+        return RunError(error)
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        what = os.path.realpath(error.filename) if error.filename else "the disk"
+        return RankError(f"cannot use {what}: {error.strerror}")
+    if _is_out_of_memory(error):
+        return RankError(f"rank {os.getenv('RANK', '0')} ran out of memory: {if_out_of_memory}")
+    return None
+
+
 @contextlib.contextmanager
-def one_line_errors() -> Iterator[None]:
+def one_line_errors(if_out_of_memory: str = f"lower {SMALLER}") -> Iterator[None]:
     """A failure that needs no traceback leaves as a RunError, and the error file gets none."""
     try:
         yield
     except Exception as error:
-        # How Python, numpy, the CPU's allocator, C++, CUDA, cuBLAS and Apple's GPU say it.
-        no_memory = "MemoryError|allocate memory|bad_alloc|out of memory|ALLOC_FAILED"
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            what = os.path.realpath(error.filename) if error.filename else "the disk"
-            error = _RankError(f"cannot use {what}: {error.strerror}")
-        elif re.search(no_memory, repr(error)):
-            error = _RankError(f"rank {os.getenv('RANK', 0)} ran out of memory: lower {SMALLER}")
-        elif lack := re.search(r"C(\+\+)? compiler|Python\.h", str(error)):  # Inductor or Triton
-            error = _RankError(f"--compile finds no {lack[0]}: install that, or use --no-compile")
-        elif type(error).__name__ in ("CheckpointError", "Damaged", "EditError"):  # the book's
-            error = RunError(error)
-        if not isinstance(error, RunError):
+        short = _as_one_line(error, if_out_of_memory)
+        if short is None:
             raise
         sys.tracebacklimit = 0
-        raise error from None
+        raise short from None
 
 
-def on_every_rank(ranks: Any, task: Callable[[], Any]) -> Any:
-    """This rank's result of a task that all of `checkpoint.Ranks` do. If some are refused and
-    others not, all raise the first one's error, with the name of its host."""
+def attempt(task: Callable[[], Result]) -> Result | RunError:
+    """The task's result, or its refusal as a value."""
     try:
-        result, refusal = one_line_errors()(task)(), None
+        with one_line_errors():
+            return task()
     except RunError as error:
-        result, refusal = None, (f"on {os.uname().nodename} (rank {ranks.rank}), ", str(error))
-    if any(ranks.vote(bool(refusal))):
-        (where, text), *others = filter(None, ranks.together(lambda: refusal))
-        raise UsageError(where * (1 + len(others) < ranks.size) + text)
-    return result
+        return error
+
+
+def on_every_rank(ranks: Ranks, task: Callable[[], Result | RunError]) -> Result:
+    """This rank's result of a task that all ranks do. If any is refused, all raise the first one's
+    error. Where others were not refused, it has the name of its host."""
+    outcome = attempt(task)
+    refusal = None
+    if isinstance(outcome, RunError):
+        refusal = os.uname().nodename, ranks.rank, str(outcome)
+    if not any(ranks.vote(refusal is not None)):
+        assert not isinstance(outcome, RunError)
+        return outcome
+    refusals = ranks.together(lambda: refusal)
+    host, rank, message = next(filter(None, refusals))
+    raise UsageError(message if all(refusals) else f"on {host} (rank {rank}), {message}")
+
+
+def on_rank_0(ranks: Ranks, task: Callable[[], Result]) -> Result:
+    """Only rank 0 does the task, and all ranks get its result or its refusal."""
+    outcome = ranks.on_rank_0(lambda: attempt(task))
+    if isinstance(outcome, RunError):
+        raise UsageError(outcome)
+    return outcome
+
+
+def require_same(ranks: Ranks, value: object, problem: str) -> None:
+    """Refuse the launch on all ranks unless each has the same value as rank 0."""
+    first = ranks.on_rank_0(lambda: value)
+    on_every_rank(ranks, lambda: None if value == first else UsageError(problem))
 
 
 def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
-    """Run a command, and end the process without Python's slow tear-down, in which gloo can abort
-    or the peers of a failed rank can overtake it."""
+    """Run a command, and end the process with the code that it returns. As in `subprocess`, -N
+    stands for an end by signal N."""
+    last_words = ""
     try:
-        code, text = task() or 0, ""
-    except RunError as error:  # one line for each launcher, where all ranks have the same to say
-        speaks = os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, _RankError)
-        code, text = 2 if isinstance(error, UsageError) else 1, f"error: {error}\n" * speaks
+        code = task() or 0
+    except RunError as error:
+        code = 2 if isinstance(error, UsageError) else 1
+        # Where all ranks have the same to say, one says it for each launcher.
+        if os.getenv("LOCAL_RANK", "0") == "0" or isinstance(error, RankError):
+            last_words = f"error: {error}\n"
     except Exception:
-        code, text = 1, traceback.format_exc()
-    for stream, last_words in (sys.stdout, ""), (sys.stderr, text):
-        with contextlib.suppress(OSError):
-            print(last_words, end="", file=stream, flush=True)
-    atexit.register(os._exit, 0)  # a success unwinds, so that `python -m cProfile` can write
-    sys.exit(os._exit(code) if code else 0)
+        code = 1
+        last_words = traceback.format_exc()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        print(last_words, end="", file=sys.stderr, flush=True)
+
+    if code < 0:
+        signal.signal(-code, signal.SIG_DFL)
+        support.hold_signals(False)
+        signal.raise_signal(-code)
+        code = 128 - code  # a container's first process outlives that
+    # Skip Python's slow tear-down, in which gloo can abort, and the peers of a failed rank can
+    # overtake it. A success unwinds first, so that `python -m cProfile` can write its file.
+    if code:
+        os._exit(code)
+    atexit.register(os._exit, 0)
+    sys.exit(0)
 
 
-def listed(things: Sequence[Any], most: int = 5) -> str:
+def listed(things: Sequence[str | Path], most: int = 5) -> str:
+    """Some names, for a message."""
     names = [thing.name if isinstance(thing, Path) else thing for thing in things[:most]]
-    more = f" and {len(things) - most:,} more" if len(things) > most else ""
-    return os.fsencode(", ".join(names)).decode(errors="replace") + more  # a name can be any bytes
+    text = os.fsencode(", ".join(names)).decode(errors="replace")  # a file's name can be any bytes
+    if len(things) > most:
+        return f"{text} and {len(things) - most:,} more"
+    return text

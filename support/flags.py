@@ -1,16 +1,18 @@
-"""flags."""
+"""From the command line and a TOML file to the settings that the user gave."""
 
 import argparse
+import dataclasses
 import difflib
 import os
-import re
+import sys
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
+from checkpoint import Json
 from support import VERSION
-from support.config import _RIVALS, FIELDS, PATHS, dashed, mix_entries, override
+from support.config import FIELDS, PATHS, RIVALS, dashed, mix_entries, override
 from support.errors import UsageError
 from support.text_files import decode
 
@@ -19,9 +21,10 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Flags are never abbreviated, and may have underscores for dashes."""
         self.allow_abbrev = False
-        words = args and [re.sub(r"^--([\w-]+)(?==|$)", lambda m: dashed(m[1]), w) for w in args]
+        words = [_with_dashes(word) for word in (sys.argv[1:] if args is None else args)]
+        names = [word.partition("=")[0] for word in words]
         for flag in "--data", "--val-data", "--mix":
-            if [word.split("=")[0] for word in words or []].count(flag) > 1:
+            if names.count(flag) > 1:
                 self.error(f"only the last {flag} would be read: give it once, with all the data")
         return super().parse_known_args(words, namespace)
 
@@ -29,57 +32,99 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see --help")
 
 
-def _parse(words: Sequence[str]) -> dict[str, Any]:
+def _with_dashes(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    if not flag.startswith("--") or " " in flag:  # a value
+        return word
+    return flag.replace("_", "-") + equals + value
+
+
+def type_of(field: dataclasses.Field) -> Any:
+    """`int` for both `int` and `int | None`."""
+    return (get_args(field.type) or [field.type])[0]
+
+
+def _make_parser() -> Parser:
     about = "Train a GPT, in one process or on many. The data-parallel degree is what is left over."
     parser = Parser(description=about, usage="%(prog)s [flags]", argument_default=argparse.SUPPRESS)
     parser.add_argument("--version", action="version", version=f"nanoshard {VERSION}")
     for name, field in FIELDS.items():
-        if field.metadata["group"]:
-            group = parser.add_argument_group(field.metadata["group"])
-        kind, some = (get_args(field.type) or [field.type])[0], field.metadata["default"]
-        how: Any = {"choices": [*filter(None, some)]} if type(some) is tuple else {"metavar": "X"}
-        how = {"action": argparse.BooleanOptionalAction} if kind is bool else how | {"type": kind}
-        text = field.metadata["text"] + f" (default: {field.default})" * (field.default is not None)
-        group.add_argument(dashed(name), help=text.replace("%", "%%"), **how)
-    given, unknown = parser.parse_known_args(words)
-    for word in (word.split("=")[0] for word in unknown):
-        close = difflib.get_close_matches(word, map(dashed, FIELDS), n=1, cutoff=0.75)
+        flag = field.metadata["flag"]
+        if flag.group:
+            group = parser.add_argument_group(flag.group)
+        text = flag.text.replace("%", "%%")
+        if field.default is not None:
+            text += f" (default: {field.default})"
+        if type_of(field) is bool:
+            group.add_argument(dashed(name), help=text, action=argparse.BooleanOptionalAction)
+        elif flag.choices:
+            group.add_argument(dashed(name), help=text, choices=flag.choices)
+        else:
+            group.add_argument(dashed(name), help=text, type=type_of(field), metavar="X")
+    return parser
+
+
+def _parse(words: Sequence[str]) -> Json:
+    given, unknown = _make_parser().parse_known_args(words)
+    if not unknown:
+        return vars(given)
+    word = unknown[0].partition("=")[0]
+    if close := difflib.get_close_matches(word, map(dashed, FIELDS), n=1, cutoff=0.75):
+        hint = f"did you mean {close[0]}?"
+    elif word.endswith(".toml"):
+        hint = "use --config"
+    else:
         hint = "torchrun's go before the script, and docs/flags.md has other trainers'"
-        hint = f"did you mean {close[0]}?" if close else "use --config" if ".toml" in word else hint
-        raise UsageError(f"unknown flag {word}: {hint}")
-    return vars(given)
+    raise UsageError(f"unknown flag {word}: {hint}")
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
-    """Its keys and values are more words for the same parser."""
-    words = []
+def _as_word(key: str, value: object) -> str:
+    """A line of a TOML file, as the command line would have it."""
+    if isinstance(value, dict | list) or key == "config":
+        raise UsageError(f'write {key} as a top-level line, such as mix = "a=70,b=30"')
+    if isinstance(value, bool):
+        return dashed(key if value else f"no_{key}")
+    return f"{dashed(key)}={value}"
+
+
+def _read_toml(path: Path) -> Json:
+    with open(path, "rb") as file:
+        text = "".join(decode(path, file))
     try:
-        with open(path, "rb") as file:
-            table = tomllib.loads("".join(decode(path, file)))
-        for key, value in table.items():
-            if isinstance(value, dict | list) or key == "config":
-                raise UsageError(f'write {key} as a top-level line, such as mix = "a=70,b=30"')
-            switch = dashed(key if value else f"no_{key}")
-            words.append(switch if isinstance(value, bool) else f"{dashed(key)}={value}")
-        return _parse(words)
+        return _parse([_as_word(key, value) for key, value in tomllib.loads(text).items()])
     except (tomllib.TOMLDecodeError, UsageError) as error:
-        raise UsageError(f"{path}: {str(error).removeprefix(f'{path}, ')}") from None
+        raise UsageError(f"{path}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path} is deeply nested: write each flag as a top-level line") from None
+    except ValueError:
+        raise UsageError(
+            f"{path} has a number of thousands of digits: give a smaller one"
+        ) from None
 
 
-def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def parse_flags(argv: Sequence[str]) -> Json:
     """The settings that the user gave, on the command line or in --config."""
     given = _parse(argv)
     if given.get("config"):
         given = override(_read_toml(Path(given["config"]).expanduser()), given)
-    for pair in filter({*given}.issuperset, _RIVALS):
-        raise UsageError(f"{' and '.join(map(dashed, pair))} exclude each other: give one")
     for name, value in given.items():
-        least, most = FIELDS[name].metadata["least"], FIELDS[name].metadata["most"]
+        flag = FIELDS[name].metadata["flag"]
+        for rival in RIVALS.get(name, []):
+            if rival in given:
+                raise UsageError(f"{dashed(name)} and {dashed(rival)} exclude each other: give one")
         if value == "":
             raise UsageError(f"{dashed(name)} is empty: give a path, or leave the flag out")
-        if not isinstance(value, str) and not least <= value <= most:
-            raise UsageError(f"{dashed(name)} is {value}, but must be from {least} to {most:,}")
-        if name in PATHS:  # whole, since the next launch may start in another folder
-            paths = mix_entries(value) if name == "mix" else [value]
-            given[name] = ",".join(os.path.abspath(os.path.expanduser(path)) for path in paths)
+        if not isinstance(value, str) and not flag.least <= value <= flag.most:
+            raise UsageError(
+                f"{dashed(name)} is {value}, but must be from {flag.least} to {flag.most:,}"
+            )
+        # Paths are kept whole, since the next launch may start in another folder.
+        if name == "mix":
+            given[name] = ",".join(map(_absolute, mix_entries(value)))
+        elif name in PATHS:
+            given[name] = _absolute(value)
     return given

@@ -1,110 +1,140 @@
-"""hardware."""
+"""Choosing the device and the dtype, and setting this process up for them."""
 
 import contextlib
 import ctypes
+import dataclasses
+import functools
 import os
 import sys
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import parallel
 from checkpoint import Ranks
+from support.communicators import open_communicators
 from support.config import Config
 from support.errors import UsageError
 from support.rendezvous import from_launcher
 
+_M_TRIM_THRESHOLD = -1  # these three are options of glibc's `mallopt`
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+
 
 def why_not_the_gpus() -> str | None:
-    ranks_here, gpus = from_launcher("LOCAL_WORLD_SIZE"), torch.cuda.device_count()
+    ranks_here = from_launcher("LOCAL_WORLD_SIZE")
+    gpus = torch.cuda.device_count()
     if gpus < ranks_here:
         return f"each of the {ranks_here} ranks here needs a GPU, and torch finds {gpus}"
     try:  # the count includes those whose driver or design is too old for this torch
         torch.ones(1, device=torch.device("cuda", from_launcher("LOCAL_RANK"))).item()
     except RuntimeError as error:
-        return f"the GPU cannot be used ({' '.join(str(error).splitlines()[:1])})"
+        first_line = str(error).partition("\n")[0]
+        return f"the GPU cannot be used ({first_line})"
     return None
 
 
 def fit_hardware(cfg: Config) -> Config:
-    """Decide --device auto and --dtype auto, in place."""
-    if cfg.device in ("auto", "cuda"):
-        if (obstacle := why_not_the_gpus()) and cfg.device == "cuda":
-            raise UsageError(f"{obstacle}: use --device cpu")
-        cfg.device = "cpu" if obstacle else "cuda"
-    unfit = cfg.dtype == "float64", cfg.bitwise, cfg.shard_weights, from_launcher("WORLD_SIZE") > 1
-    if cfg.device == "mps" and (any(unfit) or not torch.backends.mps.is_available()):
-        needs = "Apple's GPU and one rank, and no float64, --bitwise or --shard-weights"
-        raise UsageError(f"mps needs {needs}: use --device cpu")
-    # Elsewhere bfloat16 is emulated, and on a GPU attention then stores all its scores.
-    is_fast = cfg.device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    """The same settings, with --device auto and --dtype auto decided."""
+    device = _choose_device(cfg)
+    dtype = cfg.dtype
+    if dtype == "auto":
+        dtype = "bfloat16" if _has_fast_bfloat16(device) else "float32"
+    return dataclasses.replace(cfg, device=device, dtype=dtype)
+
+
+def _choose_device(cfg: Config) -> str:
+    if cfg.device == "mps":
+        is_alone = from_launcher("WORLD_SIZE") == 1
+        needs_more = cfg.dtype == "float64" or cfg.bitwise or cfg.shard_weights
+        if needs_more or not is_alone or not torch.backends.mps.is_available():
+            raise UsageError(
+                "mps needs Apple's GPU and one rank, and no float64, --bitwise or "
+                "--shard-weights: use --device cpu"
+            )
+    if cfg.device not in ("auto", "cuda"):
+        return cfg.device
+    obstacle = why_not_the_gpus()
+    if obstacle and cfg.device == "cuda":
+        raise UsageError(f"{obstacle}: use --device cpu")
+    return "cpu" if obstacle else "cuda"
+
+
+def _has_fast_bfloat16(device: str) -> bool:
+    """Elsewhere it is emulated, and on a GPU attention then stores all its scores."""
+    if device == "cuda":
+        return torch.cuda.get_device_capability(from_launcher("LOCAL_RANK")) >= (8, 0)
+    return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def device_of(cfg: Config) -> torch.device:
+    """This rank's."""
     if cfg.device == "cuda":
-        is_fast = torch.cuda.get_device_capability(from_launcher("LOCAL_RANK")) >= (8, 0)
-    cfg.dtype = cfg.dtype.replace("auto", "bfloat16" if is_fast else "float32")
-    return cfg
+        return torch.device("cuda", from_launcher("LOCAL_RANK"))
+    return torch.device(cfg.device)
 
 
-def _use_the_cpu_well(cfg: Config) -> None:
+def _choose_threads(cfg: Config) -> None:
     ranks_here = from_launcher("LOCAL_WORLD_SIZE")
     if cfg.bitwise:
-        torch.set_num_threads(cfg.threads or 1)
+        torch.set_num_threads(cfg.threads)
     elif ranks_here > 1 and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's blanket default
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // ranks_here))
-    if cfg.device == "cpu" and sys.platform == "linux":
-        # glibc hands large freed blocks back to the kernel, and the next step faults them in again.
-        # Under ZeRO-3 it still has to, or gathered layers would fragment the heap.
-        with contextlib.suppress(OSError, AttributeError):
-            mallopt = ctypes.CDLL("libc.so.6").mallopt
-            mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-            mallopt(-3, 10**7) if cfg.shard_weights else mallopt(-4, 0)  # M_MMAP_THRESHOLD, _MAX
-            if ranks_here > 1:  # or gloo's threads interrupt the one that they wait for
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _tune_linux(cfg: Config) -> None:
+    """glibc hands large freed blocks back to the kernel, and the next step faults them in again.
+    Under ZeRO-3 it still has to, or gathered layers would fragment the heap."""
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        if cfg.shard_weights:
+            mallopt(_M_MMAP_THRESHOLD, 10**7)
+        else:
+            mallopt(_M_MMAP_MAX, 0)
+        if (
+            from_launcher("LOCAL_WORLD_SIZE") > 1
+        ):  # or gloo's threads interrupt the one they wait for
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _set_up_cuda(cfg: Config) -> None:
+    torch.cuda.set_device(device_of(cfg))
+    # Without this, NCCL may run two groups' collectives in another order than we issue them.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each document's length
+    if cfg.bitwise:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS may not repeat
+        torch.use_deterministic_algorithms(True)
+        torch._C._set_deterministic_fill_uninitialized_memory(False)  # which only costs time
 
 
 def start_mesh(cfg: Config) -> parallel.Mesh:
-    """Set this process up for its device, and join its groups. Call `connect` first."""
-    me, device = Ranks(dist.group.WORLD), torch.device(cfg.device)
-    _use_the_cpu_well(cfg)
-    how: Any = dict(timeout=timedelta(seconds=cfg.timeout), backend="gloo")
-    if cfg.device == "cuda":  # NCCL's time-out aborts the process, so the watchdog's comes first
-        how = dict(timeout=timedelta(seconds=cfg.timeout + 60), backend="nccl")
-        # Without this, NCCL may run two groups' collectives in another order than we issue them.
-        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-        torch.cuda.set_device(device := torch.device("cuda", from_launcher("LOCAL_RANK")))
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each document's length
-        if cfg.bitwise:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS may not repeat
-            torch.use_deterministic_algorithms(True)
-            torch._C._set_deterministic_fill_uninitialized_memory(False)  # which only costs time
-    mesh = parallel.build_mesh(cfg, me.rank, me.size, device, lambda xs: dist.new_group(xs, **how))
+    """Set this process up for its device, and join its groups. Call `rendezvous.connect` first."""
+    _choose_threads(cfg)
+    backend, seconds = "gloo", cfg.timeout
+    if cfg.device == "cuda":
+        _set_up_cuda(cfg)
+        backend = "nccl"
+        seconds += 60  # NCCL's time-out aborts the process, so the watchdog's comes first
+    elif cfg.device == "cpu" and sys.platform == "linux":
+        _tune_linux(cfg)
+
+    me = Ranks(dist.group.WORLD)
+    new_group = functools.partial(
+        dist.new_group, timeout=timedelta(seconds=seconds), backend=backend
+    )
+    mesh = parallel.build_mesh(cfg, me.rank, me.size, device_of(cfg), new_group)
     if cfg.device == "cuda":
         open_communicators(mesh, cfg)
     return mesh
 
 
-def groups_of_a_step(mesh: parallel.Mesh, cfg: Config) -> list[parallel.Group]:
-    """One for each communicator on which a step calls a collective."""
-    groups = [mesh.tp, mesh.cp, mesh.ep, *[mesh.etp] * (cfg.optimizer == "muon")]
-    groups += [*mesh.of_split, *mesh.of_whole, *mesh.of_tied * cfg.tie_embeddings]
-    groups += mesh.of_expert if cfg.n_expert else []
-    return list({group.handle: group for group in groups if group.size > 1}.values())
-
-
-def open_communicators(mesh: parallel.Mesh, cfg: Config, large: int = 1 << 24) -> None:
-    """NCCL takes its buffers at the first call of each kind, when torch's cache may hold all the
-    memory. So make those calls now, with a small and a large message, whose algorithms differ.
-    A pipeline's first send comes before the cache has grown."""
-    for group, size in ((x, size) for x in groups_of_a_step(mesh, cfg) for size in (0, large)):
-        rows = torch.zeros(group.size, max(1, size // group.size), device=mesh.device)
-        for start in group.start_all_reduce, group.start_all_gather, group.start_reduce_scatter:
-            start(rows).wait()
-        if group.handle is mesh.ep.handle:
-            group.start_all_to_all(torch.empty_like(rows), rows, None, None).wait()
-
-
 def send(x: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory, a copy does not wait for the GPU."""
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+    if device.type == "cuda":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)

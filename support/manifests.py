@@ -21,13 +21,10 @@ _NEVER_OFF = {"tie_embeddings", "n_expert", "moe_top_k", "moe_every", "moe_norm_
 
 def newest_manifest(folder: str | None) -> Manifest:
     """The manifest of a checkpoint, or of a run's newest; empty if there is none."""
-    if folder and (Path(folder, "manifest.json").exists() or checkpoint.latest(folder)):
+    if folder and (checkpoint.exists(Path(folder, "manifest.json")) or checkpoint.latest(folder)):
         with checkpoint.reading(folder) as path:
             return checkpoint.read_manifest(path)
     return {}
-
-
-_newest = newest_manifest  # its earlier name, until its callers have switched
 
 
 # --- The model -----------------------------------------------------------------------------------

@@ -1,4 +1,4 @@
-"""memory."""
+"""Refusing a run that cannot fit in this machine's memory, before the kernel kills it silently."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,35 +16,52 @@ from support.rendezvous import from_launcher
 def memory_limits(root: Path = Path("/")) -> Iterator[int]:
     """What Linux gives all the ranks here together. Other systems swap without a fixed end."""
     with contextlib.suppress(OSError):
-        lines = map(str.split, (root / "proc/meminfo").read_text().splitlines())
+        lines = [line.split() for line in (root / "proc/meminfo").read_text().splitlines()]
         size = {words[0]: 1024 * int(words[1]) for words in lines}
-        yield size["MemTotal:"] + size["SwapTotal:"]
+        swap = size["SwapTotal:"]
+        yield size["MemTotal:"] + swap
+
+        # Our control group may have a limit, and so may each group above it.
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controller, group = line.split(":", 2)
-            name = "memory.limit_in_bytes" if controller else "memory.max"
-            for folder in Path(f".{group}"), *Path(f".{group}").parents:
+            name = "memory.limit_in_bytes" if controller else "memory.max"  # versions 1 and 2
+            ours = Path(group.lstrip("/"))
+            for folder in ours, *ours.parents:
+                file = root / "sys/fs/cgroup" / controller / folder / name
                 with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
-                    limit = (root / "sys/fs/cgroup" / controller / folder / name).read_text()
-                    yield int(limit) + size["SwapTotal:"]
+                    yield int(file.read_text()) + swap
+
+
+def _least_bytes(cfg: Config, shape: ModelConfig, world: int) -> float:
+    """Of one rank, in the host's memory. It is a lower bound, so no run that would fit is refused;
+    tools.plan counts it all. A full GPU raises an error by itself."""
+    n_weights, n_trained, _ = count_parameters(shape, cfg.seq_len)
+    n_moments = n_trained if cfg.optimizer == "muon" else 2 * n_trained
+    matmul = getattr(torch, cfg.dtype).itemsize  # the bytes of a number in a matmul,
+    master = max(4, matmul)  # and of a weight or a gradient
+    positions = cfg.seq_len / (cfg.tp * cfg.cp) if cfg.steps else 0  # of a sequence, on one rank
+
+    copy_for_a_save = (n_weights + n_moments) * master / world
+    tokens_of_two_steps = 16 * positions * cfg.global_batch_size / cfg.dp(world)
+    if cfg.device == "cuda":
+        return copy_for_a_save + tokens_of_two_steps
+
+    n_holders = world if cfg.shard_weights else cfg.pp * max(cfg.tp, cfg.ep * cfg.etp)
+    weights_and_grads = (n_weights * matmul + n_trained * master) / n_holders
+    moments = n_moments * master / world
+    # The backward pass needs each layer's input, and the two halves of its SwiGLU.
+    per_token = shape.n_embd * master
+    if not cfg.recompute:
+        per_token += 2 * shape.ffn_hidden * matmul
+    activations = cfg.micro_batch_size * positions * per_token * (cfg.n_layer // cfg.pp)
+    return copy_for_a_save + tokens_of_two_steps + weights_and_grads + moments + activations
 
 
 def check_memory(cfg: Config, shape: ModelConfig, world: int) -> None:
-    """Refuse a run whose ranks need more memory than this machine has, as the kernel would kill it
-    without a word. A full GPU raises an error by itself. The need is a lower bound, so no run that
-    would fit is refused; tools.plan counts it all."""
-    n, trained, _ = count_parameters(shape, cfg.seq_len)
-    matmul = getattr(torch, cfg.dtype).itemsize
-    master, moments = max(4, matmul), trained * (1 if cfg.optimizer == "muon" else 2)
-    tokens = cfg.seq_len * bool(cfg.steps) / (cfg.tp * cfg.cp)
-    # A rank has the copy that a save writes from, and the tokens of two steps.
-    need = (n + moments) * master / world + 16 * cfg.global_batch_size * tokens / cfg.dp(world)
-    if cfg.device != "cuda":
-        holders = world if cfg.shard_weights else cfg.pp * max(cfg.tp, cfg.ep * cfg.etp)
-        need += (n * matmul + trained * master) / holders + moments * master / world
-        # The backward pass needs each layer's input, and the two halves of its SwiGLU.
-        per_token = shape.n_embd * master + (0 if cfg.recompute else 2 * shape.ffn_hidden * matmul)
-        need += cfg.micro_batch_size * tokens * per_token * (cfg.n_layer // cfg.pp)
-    need *= min(world, from_launcher("LOCAL_WORLD_SIZE"))
-    if need > (limit := min(memory_limits(), default=need)):
-        problem = f"the run needs {need / 1e9:,.1f} GB or more, and there are {limit / 1e9:,.1f}"
-        raise UsageError(f"{problem}: lower --n-embd, --n-layer, --global-batch-size or {SMALLER}")
+    need = _least_bytes(cfg, shape, world) * min(world, from_launcher("LOCAL_WORLD_SIZE"))
+    limit = min(memory_limits(), default=need)
+    if need > limit:
+        raise UsageError(
+            f"the run needs {need / 1e9:,.1f} GB or more, and there are {limit / 1e9:,.1f}: lower "
+            f"--n-embd, --n-layer, --global-batch-size or {SMALLER}"
+        )

@@ -81,13 +81,13 @@ def _forward(net: Transformer, batch: Batch) -> dict[str, tuple[Inputs, Tensor]]
             )
         earlier.update(weights, inputs.values())
         record[name] = inputs, result.detach()
-        inputs = parallel._cut(outputs)
+        inputs = parallel.detached(outputs)
     return record
 
 
 def _run(layer: nn.Module, inputs: Inputs, batch: Batch) -> tuple[Inputs, Tensor]:
     """A layer's outputs, and its result: one number that depends on them all, and on its loss."""
-    outputs, loss = parallel._call(layer, inputs, batch)
+    outputs, loss = parallel.run_layer(layer, inputs, batch)
     result = torch.as_tensor(loss)
     for y in outputs.values():
         result = result + y.float().square().mean()

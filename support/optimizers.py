@@ -1,14 +1,17 @@
-"""The learning rate, AdamW and Muon."""
+"""The update: its learning rate, AdamW and Muon, and their state."""
 
+import itertools
 import math
-from itertools import groupby
+from collections import defaultdict
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 import parallel
-from checkpoint import Box, dtype_of
+from checkpoint import Box, Manifest, dtype_of
+from parallel import Shard, Share
 from support.config import Config
 from support.errors import RunError
 
@@ -19,22 +22,35 @@ TORCH_OPTIMIZER: Any = None
 _SCALAR = "scalar:"  # in a checkpoint, marks state that is one number for a whole parameter
 
 
+def name_of_torchs() -> str:
+    """What a checkpoint calls TORCH_OPTIMIZER, so that no other takes over its state."""
+    return getattr(TORCH_OPTIMIZER, "func", TORCH_OPTIMIZER).__name__
+
+
 def learning_rate(cfg: Config, step: int) -> float:
     if step <= cfg.warmup_steps:
         return cfg.lr * step / cfg.warmup_steps
-    done = (step - cfg.warmup_steps) / (length := max(1, cfg.steps - cfg.warmup_steps))
-    decay = cfg.decay_steps / length if cfg.decay_steps else 0.4
-    cosine, wsd = (1 + math.cos(math.pi * done)) / 2, min(1.0, (1 - done) / decay)
-    height = {"cosine": cosine, "wsd": wsd, "constant": 1.0}[cfg.lr_schedule]
+    if cfg.lr_schedule == "constant":
+        return cfg.lr
+    length = max(1, cfg.steps - cfg.warmup_steps)
+    done = (step - cfg.warmup_steps) / length
+    if cfg.lr_schedule == "cosine":
+        height = (1 + math.cos(math.pi * done)) / 2
+    else:  # wsd: stable, and then a linear decay over the last part
+        last_part = cfg.decay_steps / length if cfg.decay_steps else 0.4
+        height = min(1.0, (1 - done) / last_part)
     return cfg.lr * height + cfg.min_lr * (1 - height)
 
 
-def _orthogonalise(x: torch.Tensor) -> torch.Tensor:
-    """Push the singular values of each (rows <= columns) matrix towards 1, by Newton-Schulz."""
+def _orthogonalise(x: Tensor) -> Tensor:
+    """Push the singular values of each of some matrices towards 1, by Newton-Schulz."""
+    if x.shape[1] > x.shape[2]:  # the smaller Gram matrix is cheaper
+        return _orthogonalise(x.mT).mT
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, gram.baddbmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
 
 
@@ -46,106 +62,153 @@ class Optimizer:
     share's length or is a scalar."""
 
     def __init__(self, cfg: Config, data_parallel: parallel.DataParallel) -> None:
-        self.cfg, self.buckets = cfg, data_parallel.buckets
+        self.cfg = cfg
+        self.buckets = data_parallel.buckets
         self.updates = 0  # the steps that were not skipped
         self.shares = [share for share in data_parallel.shares if len(share.weights)]
-        self.state: dict[parallel.Shard, dict[str, torch.Tensor]] = {}
+        self.state: dict[Shard, dict[str, Tensor]] = {}
         for shard, _, weights, _ in self.shares:
-            names = [] if TORCH_OPTIMIZER else ["exp_avg", "exp_avg_sq"]  # torch's makes its own
-            names = ["momentum"] if self._by_muon(shard) else names
-            names = names if shard.param.requires_grad else []
-            self.state[shard] = {name: torch.zeros_like(weights) for name in names}
+            self.state[shard] = {name: torch.zeros_like(weights) for name in self._moments(shard)}
 
-    def _by_muon(self, shard: parallel.Shard) -> bool:
+    def _moments(self, shard: Shard) -> list[str]:
+        if not shard.param.requires_grad:
+            return []
+        if self._by_muon(shard):
+            return ["momentum"]
+        return [] if TORCH_OPTIMIZER else ["exp_avg", "exp_avg_sq"]  # torch's makes its own
+
+    def _by_muon(self, shard: Shard) -> bool:
         return self.cfg.optimizer == "muon" and shard.role in ("input", "output")
 
     def step(self, lr: float) -> None:
-        # Threads cut a share at places that depend on its length, and round differently there.
-        threads, alike = torch.get_num_threads(), dict[tuple, list[parallel.Share]]()
-        torch.set_num_threads(1 if self.cfg.bitwise else threads)
-        for share in self.shares:
-            shard, state = share.shard, self.state[share.shard]
-            if shard.param.requires_grad and shard.bucket.frozen:
-                remedy = "unfreeze it in model.py and resume, or freeze it after the start"
-                raise RunError(f"{shard.name} began frozen, so it has no gradient: {remedy}")
-            if shard.param.requires_grad and not self._by_muon(shard):
-                decay = self.cfg.weight_decay if len(shard.shape) > 1 else 0.0
-                alike.setdefault((decay, int(state.get("missed", 0))), []).append(share)
-            elif "exp_avg_sq" in state and not TORCH_OPTIMIZER:  # its steps count, as in torch
-                state["missed"] = state.get("missed", torch.tensor(0)) + 1
-        for (decay, missed), shares in alike.items():
-            self._element_wise(shares, lr, decay, self.updates - missed)
+        threads = torch.get_num_threads()
+        if self.cfg.bitwise:  # threads cut a share at places that depend on its length
+            torch.set_num_threads(1)
+        for (decay, n_updates), shares in self._group_shares().items():
+            if TORCH_OPTIMIZER:
+                self._torch_optimizer(shares, lr, decay)
+            else:
+                self._adamw(shares, lr, decay, n_updates)
         for bucket in self.buckets:
             if not bucket.frozen and any(self._by_muon(share.shard) for share in bucket.shares):
                 self._muon(bucket, lr)
         self.updates += 1
         torch.set_num_threads(threads)
 
-    def _element_wise(self, shares: list[parallel.Share], lr: float, decay: float, n: int) -> None:
-        """Of shares that have had n updates so far."""
-        weights, grads = [share.weights for share in shares], [share.grad for share in shares]
+    def _group_shares(self) -> dict[tuple[float, int], list[Share]]:
+        """Those that get an element-wise update now, by their weight decay and their number of
+        updates so far. As in torch, a step does not count for a weight that is frozen."""
+        groups = defaultdict(list)
+        for share in self.shares:
+            shard = share.shard
+            state = self.state[shard]
+            if not shard.param.requires_grad:
+                if "exp_avg_sq" in state and not TORCH_OPTIMIZER:
+                    state["missed"] = state.get("missed", torch.tensor(0)) + 1
+            elif shard.bucket.frozen:
+                raise RunError(
+                    f"{shard.name} began frozen, so it has no gradient: unfreeze it in model.py "
+                    "and resume, or freeze it after the start"
+                )
+            elif not self._by_muon(shard):
+                decay = self.cfg.weight_decay if len(shard.shape) > 1 else 0.0
+                groups[decay, self.updates - int(state.get("missed", 0))].append(share)
+        return groups
+
+    def _adamw(self, shares: list[Share], lr: float, decay: float, n_updates: int) -> None:
+        """torch's function, because building a torch.optim.AdamW imports for over a second."""
         states = [self.state[share.shard] for share in shares]
-        if TORCH_OPTIMIZER:  # a new object in each step, since all of its state is ours
-            params = [values.detach() for values in weights]
-            theirs = TORCH_OPTIMIZER(params, lr=lr, weight_decay=decay)
-            for param, grad, state in zip(params, grads, states, strict=True):
-                param.grad, theirs.state[param] = grad, state
-            return theirs.step()
-        moments = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))
-        counts = list(weights[0].new_full([len(shares)], n).float())
-        how: Any = dict(lr=lr, beta1=self.cfg.beta1, beta2=self.cfg.beta2, weight_decay=decay)
-        how |= dict(eps=1e-8, fused=True, amsgrad=False, maximize=False)
-        # The function, because building torch.optim.AdamW imports for over a second.
-        adamw(weights, grads, next(moments), next(moments), [], counts, **how)
+        counts = shares[0].weights.new_full([len(shares)], n_updates).float()
+        adamw(
+            params=[share.weights for share in shares],
+            grads=[share.grad for share in shares],
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=list(counts),
+            lr=lr,
+            beta1=self.cfg.beta1,
+            beta2=self.cfg.beta2,
+            weight_decay=decay,
+            eps=1e-8,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _torch_optimizer(self, shares: list[Share], lr: float, decay: float) -> None:
+        """It is a new object in each step, since all of its state is ours."""
+        params = [share.weights.detach() for share in shares]
+        optimizer = TORCH_OPTIMIZER(params, lr=lr, weight_decay=decay)
+        for param, share in zip(params, shares, strict=True):
+            param.grad = share.grad
+            optimizer.state[param] = self.state[share.shard]
+        optimizer.step()
 
     def _muon(self, bucket: parallel.Bucket, lr: float) -> None:
         """Muon (Jordan et al. 2024) orthogonalises each matrix's momentum. Doing that to a piece
         of a matrix would be another optimizer in every layout, so the pieces are put together."""
-        mine = [x for x in bucket.shares if self._by_muon(x.shard) and x.shard.param.requires_grad]
-        for share in (mine := [share for share in mine if len(share.weights)]):
-            momentum = self.state[share.shard]["momentum"].lerp_(share.grad, 1 - self.cfg.beta1)
-            share.grad.lerp_(momentum, self.cfg.beta1)  # Nesterov's direction, in its place
+        cfg = self.cfg
+        mine = [x for x in bucket.shares if len(x.weights) and "momentum" in self._moments(x.shard)]
+        for share in mine:
+            momentum = self.state[share.shard]["momentum"]
+            momentum.lerp_(share.grad, 1 - cfg.beta1)
+            share.grad.lerp_(momentum, cfg.beta1)  # Nesterov's direction, in the gradient's place
         pieces = bucket.views(parallel.all_gather(bucket.my_grads, bucket.sharers, dim=0))
+
         # Neighbours of one shape are a batch, but under --bitwise none may depend on the others.
-        for _, some in groupby(mine, lambda x: x.shard if self.cfg.bitwise else x.shard.shape):
-            whole = {s: parallel.all_gather(pieces[s.shard], s.shard.split, dim=0) for s in some}
-            x = torch.stack([*whole.values()]).to(getattr(torch, self.cfg.dtype))
-            x = _orthogonalise(x) if x.shape[1] <= x.shape[2] else _orthogonalise(x.mT).mT
-            rate = 0.2 * lr * math.sqrt(max(x.shape[1:]))  # to match AdamW's updates (Liu 2025)
-            for (_, start, w, _), update in zip(whole, x.flatten(1), strict=True):
-                w.mul_(1 - lr * self.cfg.weight_decay).add_(update[start:][: len(w)], alpha=-rate)
+        def batch_of(share: Share) -> object:
+            return share.shard if cfg.bitwise else share.shard.shape
+
+        for _, group in itertools.groupby(mine, batch_of):
+            shares = list(group)
+            whole = [parallel.all_gather(pieces[s.shard], s.shard.split, dim=0) for s in shares]
+            updates = _orthogonalise(torch.stack(whole).to(getattr(torch, cfg.dtype)))
+            rate = 0.2 * lr * math.sqrt(max(updates.shape[1:]))  # as large as AdamW's (Liu 2025)
+            for share, update in zip(shares, updates.flatten(1), strict=True):
+                my_update = update[share.start : share.start + len(share.weights)]
+                share.weights.mul_(1 - lr * cfg.weight_decay).add_(my_update, alpha=-rate)
 
     # --- Saving and loading ----------------------------------------------------------------------
 
-    def boxes(self, share: parallel.Share, once: bool) -> list[Box]:
+    def boxes(self, share: Share, once: bool) -> list[Box]:
         """The state of one share. With `once`, only a parameter's first share gives its scalars."""
-        shard, boxes = share.shard, []
+        shard = share.shard
+        boxes = []
         for kind, x in self.state[shard].items():
-            if not isinstance(x, torch.Tensor) or x.shape not in ((), share.weights.shape):
-                remedy = "make it a tensor with the shape of share.weights, or a scalar tensor"
-                raise RunError(f"the optimizer's {kind} of {shard.name} cannot be saved: {remedy}")
+            if not isinstance(x, Tensor) or x.shape not in ((), share.weights.shape):
+                raise RunError(
+                    f"the optimizer's {kind} of {shard.name} cannot be saved: make it a tensor "
+                    "with the shape of share.weights, or a scalar tensor"
+                )
             if x.ndim:
                 boxes.append(Box(f"{kind}.{shard.name}", shard.shape, share.start, x))
             elif share.start == 0 or not once:
                 boxes.append(Box(f"{_SCALAR}{kind}.{shard.name}", (), 0, x.view(1)))
         return boxes
 
-    def make_room_for(self, manifest: dict[str, Any]) -> list[str]:
+    def make_room_for(self, manifest: Manifest) -> list[str]:
         """Before a resume, take the step count, and create the state that an edit makes only in its
         first step. Returns the names of state that starts afresh, as its weight was frozen."""
-        self.updates, stored, fresh = manifest["updates"], dict[str, list[str]](), []
-        for kind, name in (name.split(".", 1) for name in manifest["tensors"]):
+        self.updates = manifest["updates"]
+        kinds_of = defaultdict(list)  # of the stored state, by the weight's name
+        for tensor in manifest["tensors"]:
+            kind, _, name = tensor.partition(".")
             if kind not in ("model", "buffer"):
-                stored.setdefault(name, []).append(kind)
+                kinds_of[name].append(kind)
+
+        fresh = []
         for share in self.shares:
-            (shard, _, weights, _), state = share, self.state[share.shard]
-            if shard.name not in stored and manifest["format"] >= 3:
-                state |= {"missed": torch.tensor(self.updates)} if "exp_avg" in state else {}
+            name = share.shard.name
+            state = self.state[share.shard]
+            if name not in kinds_of and manifest["format"] >= 3:  # before that, all had state
+                if "exp_avg" in state:
+                    state["missed"] = torch.tensor(self.updates)
                 fresh += [box.name for box in self.boxes(share, once=False)]
-            for kind in stored.get(shard.name, []):  # a weight that is frozen now keeps its state
-                dtype = dtype_of(f"{kind}.{shard.name}", manifest)
+            for kind in kinds_of.get(name, []):  # a weight that is frozen now keeps its state
                 if kind.startswith(_SCALAR):  # on the CPU, where torch.optim keeps its own
+                    dtype = dtype_of(f"{kind}.{name}", manifest)
                     state[kind.removeprefix(_SCALAR)] = torch.zeros((), dtype=dtype)
                 elif kind not in state:
-                    state[kind] = torch.zeros_like(weights)
+                    state[kind] = torch.zeros_like(share.weights)
         return fresh

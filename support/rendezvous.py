@@ -1,4 +1,4 @@
-"""rendezvous."""
+"""Joining the ranks that torchrun started, and what it tells them about themselves."""
 
 import contextlib
 import os
@@ -11,12 +11,40 @@ from pathlib import Path
 import torch.distributed as dist
 
 import parallel
+import support
 from checkpoint import Ranks
 
 
 def from_launcher(name: str) -> int:
     """One of torchrun's RANK, LOCAL_RANK, WORLD_SIZE and LOCAL_WORLD_SIZE."""
-    return int(os.environ.get(name, name.endswith("SIZE")))
+    alone = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1}
+    return int(os.environ.get(name, alone[name]))
+
+
+def has_launcher() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def launcher_name(launch: str) -> str:
+    """What tells this rank's torchrun from every other, through its restarts too. Each has a folder
+    with a random name, for FOLDER/attempt_N/RANK/error.json. Under `--log-dir /dev/null` it has
+    none, and then gets a name that holds for this launch alone."""
+    folder = os.getenv("TORCHELASTIC_ERROR_FILE", "").rsplit("/attempt_")[0]
+    return f"{os.uname().nodename}:{folder or launch + os.getenv('GROUP_RANK', '')}"
+
+
+def was_born_an_orphan() -> bool:
+    """Whether torchrun died before this process could note its parent, which then was the one that
+    adopts orphans. torchrun gives its own children a session each, and has torch loaded."""
+    if not has_launcher() or os.getsid(0) != os.getpid():
+        return False
+    parent = Path(f"/proc/{support.PARENT}")
+    try:
+        is_torchrun = b"libtorch" in (parent / "maps").read_bytes()
+        is_its_child = b"TORCHELASTIC_RUN_ID=" in (parent / "environ").read_bytes()  # a profiler
+    except OSError:
+        return support.PARENT == 1
+    return not is_torchrun and not is_its_child
 
 
 def _choose_interface() -> None:
@@ -24,11 +52,34 @@ def _choose_interface() -> None:
     Ubuntu that address is 127.0.1.1, which no other node can reach. Take the first route's then."""
     if from_launcher("WORLD_SIZE") == from_launcher("LOCAL_WORLD_SIZE"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
     with contextlib.suppress(OSError):
-        if "GLOO_SOCKET_IFNAME" in os.environ or socket.gethostbyname(os.uname()[1])[:4] != "127.":
+        if not socket.gethostbyname(os.uname().nodename).startswith("127."):
             return
     with contextlib.suppress(OSError, IndexError):
-        os.environ["GLOO_SOCKET_IFNAME"] = Path("/proc/net/route").read_text().split()[11]
+        first_route = Path("/proc/net/route").read_text().splitlines()[1]
+        os.environ["GLOO_SOCKET_IFNAME"] = first_route.split()[0]
+
+
+def _agree_on_name(store: dist.Store, rank: int, world: int, name: str, seconds: float) -> str:
+    """Rank 0's `name`. After a restart the store still holds the keys of the dead workers, and
+    launchers do not agree on the number of restarts. So every rank posts its own fresh name as a
+    question, and rank 0 answers all the questions that it sees."""
+    if rank > 0:
+        store.set(f"question/{rank}", name)
+        answer = store.get(f"answer/{name}").decode()
+        store.add(f"{answer}/answered", 1)
+        return answer
+    deadline = time.monotonic() + seconds
+    while store.add(f"{name}/answered", 0) < world - 1:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("some ranks did not join within --timeout")
+        for peer in range(1, world):
+            question = store.get(f"question/{peer}").decode()
+            store.set(f"answer/{question}", name)
+        time.sleep(0.01)
+    return name
 
 
 def connect(seconds: float) -> tuple[str, Ranks, Ranks]:
@@ -37,26 +88,14 @@ def connect(seconds: float) -> tuple[str, Ranks, Ranks]:
 
     The default group is gloo on every device: it carries only votes and other small things.
     """
-    launch, timeout = os.urandom(6).hex(), timedelta(seconds=seconds)
+    launch = os.urandom(6).hex()
     if "WORLD_SIZE" not in os.environ or dist.is_initialized():
         return launch, Ranks(), Ranks()
     _choose_interface()
+    timeout = timedelta(seconds=seconds)
     store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
-    # After a restart the store still holds the dead workers' addresses, so each launch needs its
-    # own key prefix. Launchers do not agree on the restart count; instead every rank posts a
-    # fresh random question, and rank 0 answers all that it sees with its own name.
-    deadline = time.monotonic() + seconds
-    while rank == 0 and store.add(f"{launch}/answered", 0) < world - 1:
-        if time.monotonic() > deadline:
-            raise dist.DistStoreError("some ranks did not join within --timeout")
-        for peer in range(1, world):
-            store.set(f"answer/{store.get(f'question/{peer}').decode()}", launch)
-        time.sleep(0.01)
-    if rank > 0:
-        store.set(f"question/{rank}", launch)
-        launch = store.get(f"answer/{launch}").decode()
-        store.add(f"{launch}/answered", 1)
-    store = dist.PrefixStore(launch, store)
+    launch = _agree_on_name(store, rank, world, launch, seconds)
+    store = dist.PrefixStore(launch, store)  # which hides the dead workers' addresses
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
     return launch, Ranks(dist.group.WORLD), Ranks(dist.new_group(None, timeout, "gloo"))
 

@@ -1,119 +1,170 @@
-"""same_run."""
+"""Which run this is, and the refusal of a node or a launch that would make it another."""
 
-import contextlib
-import dataclasses
 import os
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import checkpoint
-from checkpoint import Manifest, Ranks
-from support import bitwise, config, model_checks, optimizers, probe
-from support.config import FIELDS, dashed
-from support.errors import UsageError, listed, on_every_rank
-from support.manifests import _newest, old_config, origin_of, read_shape
-from support.outline import check_tensors
+from checkpoint import Checkpoint, Json, Manifest, Ranks
+from support import bitwise, hardware, model_checks, optimizers, probe
+from support.config import FIELDS, OF_A_LAUNCH, PARENTS, PATHS, dashed
+from support.errors import UsageError, on_every_rank
+from support.manifests import newest_manifest, old_config, origin_of, read_shape
 from support.settings import Plan
 
-_IDLE = "log_every", "save_every", "save_minutes", "keep_last", "keep_every"  # in a finished run
+# These change nothing in a run that has no steps left.
+_IDLE = {"log_every", "save_every", "save_minutes", "keep_last", "keep_every"}
+
+
+class Change(NamedTuple):
+    """Something in which two descriptions of a run differ."""
+
+    kind: str  # "flag", "data", "machine" or "code"
+    name: str
+    old: object
+    new: object
+
+    def in_words(self, form: str = "{old} -> {new}") -> str:
+        labels = {"flag": dashed(self.name), "data": f"the {self.name} data"}
+        label = labels.get(self.kind, f"the {self.name}")
+        return f"{label} {form.format(old=shown(self.old), new=shown(self.new))}"
+
+
+def shown(value: object) -> str:
+    return f"{value:.9g}" if isinstance(value, float) else str(value)
 
 
 def describe(plan: Plan) -> Manifest:
-    """Which run this is: its settings, its data and what its model computes. Every rank, every
-    later launch and every tool is held to this record."""
+    """The run's settings, its data and what its model computes, as a manifest has them."""
     cfg, shape, data = plan
-    about: Any = {"model": vars(shape), "config": dataclasses.asdict(cfg), "derived": cfg.derived}
-    about |= data.record
     inputs = shape, cfg.seq_len, cfg.dropout, data.packed
-    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if cfg.device == "cuda" else cfg.device
-    model_checks.check_model(*inputs, device, cfg.dtype)
-    about |= {"probe": probe.probe(*inputs, data.tokenizer.end_of_text)}
-    if theirs := optimizers.TORCH_OPTIMIZER:
-        about["torch_optimizer"] = getattr(theirs, "func", theirs).__name__
-    about |= {"bitwise": bitwise.conditions(cfg)} if cfg.bitwise else {}
-    return about | {"tokenizer": data.tokenizer.about}
+    model_checks.check_model(*inputs, str(hardware.device_of(cfg)), cfg.dtype)
+    about = data.record | {"model": vars(shape), "config": cfg.flags()}
+    about["tokenizer"] = data.tokenizer.about
+    about["probe"] = probe.probe(*inputs, data.tokenizer.end_of_text)
+    if optimizers.TORCH_OPTIMIZER:
+        about["torch_optimizer"] = optimizers.name_of_torchs()
+    if cfg.bitwise:
+        about["bitwise"] = bitwise.conditions(cfg)
+    return about
 
 
-def differences(old: Manifest, new: Manifest) -> dict[str, tuple]:
-    """Both values of all in which two records differ, but the probe. Data counts by its content."""
-
-    def facts(record: Manifest) -> dict[str, Any]:
-        found = vars(old_config(record)) | vars(shape := read_shape(record))
-        found |= dict.fromkeys([*config.PATHS, "head_width"]) | {"head_dim": shape.head_dim}
-        found |= {f"the {key} data": value for key, value in record["data"].items()}
-        found["the optimizer"] = record.get("torch_optimizer", "the book's")
-        return found | {f"the {key}": record.get("bitwise", {}).get(key) for key in bitwise.MACHINE}
-
-    a, b = facts(old), facts(new)
-    return {name: (a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)}
+def _facts(about: Manifest) -> dict[tuple[str, str], object]:
+    """By kind and name. Data counts by its content, and not by its path."""
+    shape = read_shape(about)
+    flags = old_config(about).flags() | vars(shape) | {"head_dim": shape.head_dim}
+    ignored = *PATHS, "head_width"
+    facts = {("flag", name): value for name, value in flags.items() if name not in ignored}
+    facts |= {("data", name): value for name, value in about["data"].items()}
+    facts |= {("machine", name): about.get("bitwise", {}).get(name) for name in bitwise.MACHINE}
+    facts["code", "optimizer"] = about.get("torch_optimizer", "the book's")
+    return facts
 
 
-def in_words(changes: dict[str, tuple], form: str = "{} -> {}") -> str:
-    short = {k: [f"{x:.9g}" if isinstance(x, float) else x for x in changes[k]] for k in changes}
-    return ", ".join(f"{k if ' ' in k else dashed(k)} {form.format(*short[k])}" for k in short)
+def differences(old: Manifest, new: Manifest) -> list[Change]:
+    """All in which two descriptions differ, but the probe."""
+    before, after = _facts(old), _facts(new)
+    changes = [Change(*key, before.get(key), after.get(key)) for key in before | after]
+    return [change for change in changes if change.old != change.new]
 
 
 def agree_on(plan: Plan, ranks: Ranks) -> Manifest:
-    """The record of this run, if every rank has the same as rank 0."""
+    """The description of this run, if every rank has the same as rank 0."""
     mine = on_every_rank(ranks, lambda: describe(plan))
     first, host = ranks.on_rank_0(lambda: (mine, os.uname().nodename))
+    remedy = "give all nodes the same flags, data and code"
 
     def check() -> None:
-        changes = [x for x in differences(first, mine).items() if not x[0].startswith("time")]
-        problem = in_words(dict(changes[:1]), "is {1}, but {0}")
-        if problem or not probe.agree(first["probe"], mine["probe"]):
-            problem = f"{problem or 'model.py computes something else than'} on {host}"
-            raise UsageError(f"{problem}: give all nodes the same flags, data and code")
+        for change in differences(first, mine):
+            if change.name not in ("timeout", "time_limit"):
+                raise UsageError(f"{change.in_words('is {new}, but {old}')} on {host}: {remedy}")
+        if not probe.agree(first["probe"], mine["probe"]):
+            raise UsageError(f"model.py computes something else than on {host}: {remedy}")
 
-    return on_every_rank(ranks, check) or mine
-
-
-def start_from(trainer: Any, named: str, check: Any = lambda *_: None) -> list[str]:
-    """Begin a `train.Trainer`'s run with the checkpoint of --branch-from or --init-from, if that
-    passes `check(path, manifest)`. Returns what the opening lines have to say about it."""
-    with contextlib.ExitStack() as held:  # the same one on all ranks, and safe from its pruning
-        path = trainer.ranks.on_rank_0(lambda: held.enter_context(checkpoint.reading(named)))
-        trainer.ranks.verify(path)
-        check(path, manifest := checkpoint.read_manifest(path))
-        if trainer.cfg.branch_from:
-            fresh = trainer.resume(path, manifest, checkpoint.read_state(path))
-        else:
-            if fresh := check_tensors(path, manifest, trainer.model, may_add=True):  # an adapter's
-                trainer.model.initialize(trainer.cfg.seed, trainer.cfg.init_std)
-            boxes = [box for box in trainer.boxes() if box.name.startswith(("model.", "buffer."))]
-            checkpoint.load(path, manifest, [box for box in boxes if box.name not in fresh])
-        trainer.ranks.together(lambda: None)  # until the last rank has read it
-    is_same = probe.is_same_source(path, manifest) and probe.is_same_model(path, manifest)
-    notes = [f"changed model.py, from {path / 'model.py'}"] * (not is_same)
-    return notes + ([f"new     these start fresh: {listed(fresh)}"] if fresh else [])
+    on_every_rank(ranks, check)
+    return mine
 
 
-def check_same_run(path: Path, old: Manifest, new: Manifest, given: Any, finished: int) -> None:
-    """Refuse to go on from `old` as the run `new`. The hyper-parameters may change, except in a run
-    that has `finished` at some step and is not extended. A branch, of which we get the flags that
-    were `given`, may change its code, and by those flags its data and its context."""
-    changes, cfg, step = differences(old, new), old_config(new), old["state"]["step"]
-    # --init-from and --branch-from matter only at first. Later launches may repeat them.
-    for flag in ["init_from"] if given else ["init_from", "branch_from"]:
-        named, was = getattr(cfg, flag), origin_of(old).get(flag, {})
-        # It is the same place, whatever is left there, or the same checkpoint, wherever it is now.
-        is_elsewhere = named and os.path.realpath(named) != os.path.realpath(was.get("path", "/"))
-        if is_elsewhere and _newest(named).get("crc32", "none") != was.get("crc32"):
-            remedy = "leave that flag out to go on with it, or use a new --out-dir"
-            raise UsageError(f"the run of {path} did not have {dashed(flag)} {named}: {remedy}")
+def check_resume(own: Checkpoint, new: Manifest, given: Json, finished: Json | None) -> None:
+    """Refuse to go on from the run's `own` checkpoint as the run `new`, which this launch was
+    `given` some flags for. `finished` has the settings with which the run finished, if it has."""
+    for flag in PARENTS:
+        _check_parent(own, flag, given.get(flag))
+    changes = differences(own.manifest, new)
+    _refuse(own, [x for x in changes if _defines_the_weights(x)], "with --init-from")
+    fixed = [x for x in changes if x.kind == "data" or x.name == "seq_len"]
+    _refuse(own, fixed, "with --init-from or --branch-from")
 
-    fixed = ["seed", "optimizer", "the optimizer", *["seq_len"] * ("seq_len" not in given)]
-    if not {"data", "val_data", "mix"} & {*given}:
-        fixed += [name for name in changes if name.endswith(" data")]
-    if is_over := cfg.steps <= finished:
-        fixed += [x for x in FIELDS if x not in config.OF_A_LAUNCH and x not in _IDLE]
-    if refused := {name: changes[name] for name in fixed if name in changes}:
-        problem = f"a {'finished ' * is_over}run with {in_words(refused, '{} (now {})')}"
-        fix = "give --data, or " if given and "data " in problem else "raise --steps, or " * is_over
-        how = "with --init-from" + " or --branch-from" * (not (given or {*fixed[:3]} & {*refused}))
-        raise UsageError(f"{path} is of {problem}: {fix}use a new --out-dir, {how}")
-    bits = {n: x for n, x in changes.items() if n.removeprefix("the ") in old.get("bitwise", {})}
-    if bits and cfg.bitwise and not is_over:
-        raise UsageError(f"the bits depend on {in_words(bits)}: undo that, or use --no-bitwise")
-    if cfg.steps < step:
-        raise UsageError(f"{path} is past the run's end: raise --steps above {step}")
+    if finished and new["config"]["steps"] <= finished["steps"]:
+        changes = differences(own.manifest | {"config": finished}, new)
+        _refuse_without_steps(own, changes)
+    _check_can_go_on(own, new)
+    probe.check_code(own.path, own.manifest)
+
+
+def check_branch(trunk: Checkpoint, new: Manifest, given: frozenset[str]) -> None:
+    """A branch may change its code and, where it is `given` their flags, its data and context."""
+    _check_parent(trunk, "init_from", new["config"]["init_from"])
+    changes = differences(trunk.manifest, new)
+    _refuse(trunk, [x for x in changes if _defines_the_weights(x)], "with --init-from")
+    data = [change for change in changes if change.kind == "data"]
+    if data and given.isdisjoint(["data", "val_data", "mix"]):
+        raise UsageError(f"{trunk.path} is of a run with {_in_words(data)}: give --data")
+    if new["config"]["steps"] <= trunk.state.step:
+        _refuse_without_steps(trunk, changes)
+    _check_can_go_on(trunk, new)
+
+
+def _defines_the_weights(change: Change) -> bool:
+    """Whether a run with this change would have had other weights or optimizer state all along."""
+    return change.kind == "code" or (change.kind == "flag" and change.name in ("seed", "optimizer"))
+
+
+def _in_words(changes: list[Change]) -> str:
+    return ", ".join(change.in_words("{old} (now {new})") for change in changes)
+
+
+def _refuse(start: Checkpoint, changes: list[Change], how: str) -> None:
+    if changes:
+        raise UsageError(
+            f"{start.path.resolve()} is of a run with {_in_words(changes)}: use a new --out-dir, "
+            f"{how}"
+        )
+
+
+def _refuse_without_steps(start: Checkpoint, changes: list[Change]) -> None:
+    """Other settings need steps to act on. With none, a sweep would get the same run each time."""
+    settings = FIELDS.keys() - OF_A_LAUNCH - _IDLE
+    changes = [change for change in changes if change.kind == "flag" and change.name in settings]
+    if changes:
+        raise UsageError(
+            f"{start.path.resolve()} is of a finished run with {_in_words(changes)}: raise "
+            "--steps, or use a new --out-dir, with --init-from or --branch-from"
+        )
+
+
+def _check_parent(start: Checkpoint, flag: str, named: str | None) -> None:
+    """--init-from and --branch-from act only at first. Later launches may repeat them: they name
+    the same place, whatever is left there, or the same checkpoint, wherever it is now."""
+    if named is None:
+        return
+    if origin := origin_of(start.manifest).get(flag):
+        is_same_place = os.path.realpath(named) == os.path.realpath(origin["path"])
+        if is_same_place or newest_manifest(named).get("crc32", "none") == origin.get("crc32"):
+            return
+    raise UsageError(
+        f"the run of {start.path.resolve()} did not have {dashed(flag)} {named}: leave that flag "
+        "out to go on with it, or use a new --out-dir"
+    )
+
+
+def _check_can_go_on(start: Checkpoint, new: Manifest) -> None:
+    step, last_step = start.state.step, new["config"]["steps"]
+    if last_step < step:
+        raise UsageError(
+            f"{start.path.resolve()} is past the run's end: raise --steps above {step}"
+        )
+    if "bitwise" in new and last_step > step:
+        conditions = start.manifest.get("bitwise", {})
+        changes = [x for x in differences(start.manifest, new) if x.name in conditions]
+        if changes:
+            what = ", ".join(change.in_words() for change in changes)
+            raise UsageError(f"the bits depend on {what}: undo that, or use --no-bitwise")

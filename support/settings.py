@@ -1,21 +1,24 @@
-"""settings."""
+"""From what a launch was told to its one `Config`, the model's shape and the data."""
 
 import dataclasses
+import math
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import checkpoint
-from checkpoint import Manifest
+from checkpoint import Checkpoint, Json, Manifest, TrainState
 from model import ModelConfig
-from support import bitwise, config, hardware
+from support import bitwise, hardware, keeping, parents
 from support.config import SHAPE, Config, dashed
 from support.data import Data, open_data
 from support.errors import UsageError
-from support.manifests import _newest, fields_left_off, old_config, origin_of, read_shape
+from support.keeping import Request
+from support.manifests import fields_left_off, origin_of, read_shape
 from support.memory import check_memory
 from support.order import Order
 from support.rules import default_micro_batch, fill_in, problems
 from support.tokenizer import Tokenizer
+
+MOST_EPOCHS = 3  # of a fine-tune that is given neither --steps nor --epochs
 
 
 class Plan(NamedTuple):
@@ -26,77 +29,119 @@ class Plan(NamedTuple):
     data: Data
 
 
-def inherit(cfg: Config, given: dict[str, Any], own: bool = False) -> tuple[ModelConfig, Tokenizer]:
-    """The shape and the tokenizer of --branch-from or --init-from, which also go into `cfg`. A run
-    that has its `own` checkpoint takes them from there, whatever those flags name today."""
-    flag = "out_dir" if own else "branch_from" if cfg.branch_from else "init_from"
-    with checkpoint.reading(getattr(cfg, flag)) as path:
-        manifest = checkpoint.read_manifest(path)
-        shape, tokenizer = read_shape(manifest), Tokenizer.load(manifest["tokenizer"], path)
-    free = [] if own else ["rope_theta"]  # no weight depends on it
-    if flag == "init_from":  # and features that were off, such as a LoRA's rank
-        free += fields_left_off(shape)
-    shape = dataclasses.replace(shape, **{name: given[name] for name in free if name in given})
-    for name in SHAPE:
-        setattr(cfg, name, theirs := getattr(shape, name))
-        if given.get(name, theirs) != theirs:
-            problem = f"{dashed(flag)} has {dashed(name)} {theirs}, not {given[name]}"
-            raise UsageError(f"{problem}: {'use a new --out-dir, or ' * own}leave that flag out")
-    imported = origin_of(manifest).get("imported", {}).get("config", {})
-    if "router_aux_loss_coef" in imported and "moe_aux_coef" not in given:
-        cfg.moe_aux_coef = imported["router_aux_loss_coef"] * shape.moe_top_k  # theirs is k x ours
-    return shape, tokenizer
+def resolve(given: Json, world: int) -> Plan:
+    """For a tool: the plan of a new run with these flags, whatever --out-dir holds."""
+    named = parents.named_by(given)
+    parent = parents.peek(named) if named else None
+    return make_plan(keeping.after_trunk(Request.of(given), parent), world, None, parent)
+
+
+def make_plan(
+    request: Request, world: int, own: Checkpoint | None, parent: Checkpoint | None
+) -> Plan:
+    """A run that can start on `world` ranks, or a UsageError. It goes on from its `own` checkpoint
+    if it has one, and otherwise begins with its `parent`, if it has that."""
+    told = request.settings
+    start = own or parent
+    is_fine_tune = own is None and parent is not None and "branch_from" not in told
+    old: Manifest = {}  # of a run that goes on: this one, or its trunk
+    base: Manifest = {}  # of a model that is fine-tuned
+    shape = tokenizer = None
+    if start:
+        if is_fine_tune:
+            base = start.manifest
+            _check_fine_tune_has_data(told, base)
+        elif "updates" in start.manifest:
+            old = start.manifest
+        else:
+            raise UsageError(
+                "that folder has an imported model: use it as --init-from, in a new run"
+            )
+        told, shape = inherit(told, start.manifest, is_own=own is not None)
+        tokenizer = Tokenizer.load(start.manifest["tokenizer"], start.path)
+
+    cfg = hardware.fit_hardware(Config(**told))
+    _check(fill_in(dataclasses.replace(cfg, steps=0)), world)  # what we can, before any reading
+    data = open_data(cfg, tokenizer, old, base)
+    cfg = dataclasses.replace(
+        cfg,
+        vocab_size=data.vocab_size,
+        steps=_steps(cfg, data, old, is_capped=is_fine_tune and "steps" not in told),
+        threads=bitwise.choose_threads(request.threads),
+    )
+    cfg, shape = settle(cfg, shape, world)
+    check_memory(cfg, shape, world)
+    return Plan(cfg, shape, data)
 
 
 def settle(cfg: Config, shape: ModelConfig | None, world: int) -> tuple[Config, ModelConfig]:
-    """Fill in the defaults, and check the flags. A run without an inherited `shape` gets one."""
-    for problem in problems(cfg := fill_in(cfg), world):
-        raise UsageError(problem)
-    sizes = {name: getattr(cfg, name) for name in SHAPE if name != "head_dim"}
-    is_usual = cfg.head_dim == cfg.n_embd / cfg.n_head
-    shape = shape or ModelConfig(**sizes, head_width=None if is_usual else cfg.head_dim)
-    cfg.head_dim = shape.head_dim
-    cfg.micro_batch_size = cfg.micro_batch_size or default_micro_batch(cfg, world)
+    """The settings with every default filled in, if they can be built. A model that has not
+    inherited its `shape` gets that of the flags."""
+    cfg = fill_in(cfg)
+    _check(cfg, world)
+    if shape is None:
+        sizes = {name: getattr(cfg, name) for name in SHAPE if name != "head_dim"}
+        is_usual = cfg.head_dim == cfg.n_embd / cfg.n_head
+        shape = ModelConfig(**sizes, head_width=None if is_usual else cfg.head_dim)
+    micro_batch_size = cfg.micro_batch_size or default_micro_batch(cfg, world)
+    cfg = dataclasses.replace(cfg, head_dim=shape.head_dim, micro_batch_size=micro_batch_size)
     return cfg, shape
 
 
-def kept_from(manifest: Manifest, keep_bits: bool = True) -> dict[str, Any]:
-    """The settings that a launch takes from the checkpoint that it goes on from."""
-    old = old_config(manifest)
-    derived = manifest.get("derived", ["min_lr"] * (old.min_lr == old.lr / 10))
-    lost = *config.OF_A_LAUNCH, *SHAPE, *derived  # `inherit` takes the shape
-    kept = {name: x for name, x in vars(old).items() if name not in lost and x is not None}
-    return kept | {name: vars(old)[name] for name in bitwise.FLAGS if old.bitwise and keep_bits}
+def _check(cfg: Config, world: int) -> None:
+    if problem := next(problems(cfg, world), None):
+        raise UsageError(problem)
 
 
-def resolve(given: dict[str, Any], world: int, resuming: bool = False) -> Plan:
-    """From the user's settings to a run that can start on `world` ranks, or a UsageError. Only when
-    `resuming` does a run that is in --out-dir have a say."""
-    own = _newest(given.get("out_dir", Config.out_dir)) if resuming else {}
-    if (old := own or _newest(given.get("branch_from"))) and "updates" not in old:
-        raise UsageError("that folder has an imported model: use it as --init-from, in a new run")
-    if old:  # --dtype auto leaves the choice to us, and we have made it
-        asked = {name: x for name, x in given.items() if (name, x) != ("dtype", "auto")}
-        given = config.override(kept_from(old, asked.get("bitwise", True)), asked)
-    cfg, shape, tokenizer = hardware.fit_hardware(Config(**given)), None, None
-    if old or cfg.init_from or cfg.branch_from:
-        shape, tokenizer = inherit(cfg, given, bool(own))
-    if cfg.init_from and not (old or cfg.data or cfg.mix):
-        flags = _newest(cfg.init_from)["config"]
-        if flags.get("data", "imported") or flags.get("mix"):  # or it knows only Python's source
-            raise UsageError("--init-from needs the data to fine-tune on: give --data")
-    settle(dataclasses.replace(cfg, steps=0), shape, world)  # before any reading
-    data = open_data(cfg, tokenizer, old, None if old else _newest(cfg.init_from))
-    state = checkpoint.TrainState(**old.get("state", {}))
-    cfg.vocab_size = data.vocab_size
-    if cfg.epochs is not None:  # the step at which the data has been passed over so many times
+def _check_fine_tune_has_data(told: Json, base: Manifest) -> None:
+    """Python's source is the default only for a model that knows nothing else."""
+    theirs = base["config"]
+    had_default_data = "data" in theirs and not (theirs["data"] or theirs.get("mix"))
+    if not had_default_data and told.keys().isdisjoint(["data", "mix"]):
+        raise UsageError("--init-from needs the data to fine-tune on: give --data")
+
+
+def inherit(told: Json, manifest: Manifest, is_own: bool = False) -> tuple[Json, ModelConfig]:
+    """The shape of the checkpoint that a launch starts from, with the few changes that its weights
+    allow, and the settings with that shape in them."""
+    flag = "branch_from" if "branch_from" in told else "init_from"
+    remedy = "leave that flag out"
+    if is_own:
+        flag = "out_dir"
+        remedy = "use a new --out-dir, or leave that flag out"
+
+    shape = read_shape(manifest)
+    free = []
+    if not is_own:
+        free.append("rope_theta")  # no weight depends on it
+    if flag == "init_from":
+        free += fields_left_off(shape)  # such as the rank of a LoRA, whose weights start fresh
+    shape = dataclasses.replace(shape, **{name: told[name] for name in free if name in told})
+
+    inherited = {name: getattr(shape, name) for name in SHAPE}
+    for name, theirs in inherited.items():
+        if told.get(name, theirs) != theirs:
+            raise UsageError(
+                f"{dashed(flag)} has {dashed(name)} {theirs}, not {told[name]}: {remedy}"
+            )
+    imported = origin_of(manifest).get("imported", {}).get("config", {})
+    if "router_aux_loss_coef" in imported:  # their balance loss is k times ours
+        inherited["moe_aux_coef"] = imported["router_aux_loss_coef"] * shape.moe_top_k
+    return inherited | told, shape
+
+
+def _steps(cfg: Config, data: Data, old: Manifest, is_capped: bool) -> int:
+    """The run's last step. With `is_capped`, --steps is a default that a small file cuts short."""
+    state = TrainState(**old.get("state", {}))
+    batch = cfg.global_batch_size
+    n_windows = sum(len(corpus.train.windows) for corpus in data.corpora)
+    steps = cfg.steps
+    if cfg.epochs is not None:
         done = Order(data.corpora, cfg.seq_len, old).epochs(0, state.consumed_train_samples)
-        windows = (Fraction(str(cfg.epochs)) - done) * len(data.corpora[0].train.windows)
-        cfg.steps = max(0, state.step - -windows // cfg.global_batch_size)  # rounded up
-    if state.consumed_train_samples + (cfg.steps - state.step) * cfg.global_batch_size >= 2**63:
+        epochs_left = Fraction(str(cfg.epochs)) - done
+        steps = max(0, state.step + math.ceil(epochs_left * n_windows / batch))
+    elif is_capped:
+        steps = min(steps, max(1, MOST_EPOCHS * n_windows // batch))
+    if state.consumed_train_samples + (steps - state.step) * batch >= 2**63:
         raise UsageError("the run would count past 2^63 samples: lower --steps")
-    cfg, shape = settle(cfg, shape, world)
-    cfg.derived = [name for name in ("min_lr", "warmup_steps") if name not in given]
-    cfg.threads = bitwise.choose_threads(old.get("bitwise", {}).get("threads"))
-    check_memory(cfg, shape, world)
-    return Plan(cfg, shape, data)
+    return steps

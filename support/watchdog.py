@@ -1,4 +1,4 @@
-"""watchdog."""
+"""A thread that acts when the training thread cannot, because that is stuck, busy or left alone."""
 
 import contextlib
 import math
@@ -9,29 +9,58 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
 
+import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import record
 
+import parallel
 import support
-from checkpoint import Emergency, TrainState
-from support import rendezvous, run_folder
+from checkpoint import Checkpointer, Emergency
+from support import rendezvous
+from support.errors import run_and_exit
+
+
+def waits_for_a_peer(frame: FrameType) -> bool:
+    """Of a thread's innermost frame. Every transfer is waited for in one of these two places."""
+    return frame.f_code is parallel.Work.wait.__code__ or frame.f_globals is vars(
+        dist.distributed_c10d
+    )
+
+
+def why_late(frames: Iterable[FrameType]) -> str:
+    """Why --timeout has passed, by where this rank stands."""
+    if any(frame.f_code is Checkpointer.wait.__code__ for frame in frames):
+        return "a save took longer than --timeout: the disk is slow, so raise that"
+    return f"rank {rendezvous.from_launcher('RANK')} hangs, or a peer of it did not answer"
 
 
 class Watchdog:
-    """A thread that acts when the training thread cannot: it is stuck, busy or left alone."""
-
     SECOND_CTRL_C = 5.0  # seconds; one that comes sooner is a bounce, or torchrun repeating it
+    JOINING = 20.0  # seconds for which a rank that is told to stop still waits for the others
 
-    def __init__(self, emergency: Emergency) -> None:
-        self.emergency, self.folder, self.state = emergency, run_folder.RunFolder(), TrainState()
-        self.timeout = math.inf  # --timeout, while the ranks train
-        self.saving = False  # the last save has begun, and Ctrl-C is not to cut it short
-        self._moved, self._place, self._first_ctrl_c = math.inf, object(), math.inf
+    def __init__(self, emergency: Emergency, report_failure: Callable[[str], None]) -> None:
+        # The launch sets these four as it goes.
+        self.has_joined = False
+        self.is_training = False
+        self.is_saving = False  # the last save has begun, and Ctrl-C is not to cut it short
+        self.timeout = math.inf
+
+        self._emergency = emergency
+        self._report_failure = report_failure
+        self._was_born_an_orphan = rendezvous.was_born_an_orphan()
+        self._first_signal = math.inf  # the times at which these came
+        self._first_ctrl_c = math.inf
+        self._place: tuple[int, int] | None = None  # where the training thread was seen, and
+        self._since = math.inf  # since when it has stood there
+
         # Python's handlers wait for the training thread. A byte comes through this pipe at once.
         self._signals, wake_up = os.pipe()
         os.set_blocking(wake_up, False)
         signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False)
         support.hold_signals(False)
+        self._leave_if_hopeless()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def observe(self, *_: object) -> contextlib.AbstractContextManager:
@@ -39,28 +68,39 @@ class Watchdog:
         self._place = None
         return contextlib.nullcontext()
 
+    def check_launcher(self) -> bool:
+        """Whether it has died, which is a reason to stop."""
+        is_adopted = rendezvous.has_launcher() and os.getppid() != support.PARENT
+        has_died = is_adopted or self._was_born_an_orphan
+        if has_died:
+            self._emergency.declare("the launcher died")
+        return has_died
+
     def _watch(self) -> None:
         while True:
-            is_signalled = select.select([self._signals], [], [], 0.25)[0]
-            if is_signalled and signal.SIGINT in os.read(self._signals, 4096):
-                self._answer_ctrl_c(time.monotonic())
-            if self.check_launcher() and not self.folder.is_open:
-                os._exit(1)  # there is nothing to save, and no launcher to join through
+            readable, _, _ = select.select([self._signals], [], [], 0.25)
+            if readable:
+                self._first_signal = min(self._first_signal, time.monotonic())
+                if signal.SIGINT in os.read(self._signals, 4096):
+                    self._answer_ctrl_c(time.monotonic())
+            self._leave_if_hopeless()
             self._check_progress(time.monotonic())
 
+    def _leave_if_hopeless(self) -> None:
+        """Before the first step there is nothing to save, and no reason to wait."""
+        is_abandoned = self.check_launcher() and not self.is_training
+        waits_in_vain = not self.has_joined and time.monotonic() > self._first_signal + self.JOINING
+        if is_abandoned or waits_in_vain:
+            os._exit(1)
+
     def _answer_ctrl_c(self, now: float) -> None:
-        if now > self._first_ctrl_c + self.SECOND_CTRL_C and not self.saving:
-            self.folder.report("failed", self.state.step, error="Ctrl-C twice, without a save")
+        if now > self._first_ctrl_c + self.SECOND_CTRL_C and not self.is_saving:
+            self._report_failure("Ctrl-C twice, without a save")
             os._exit(130)
         if self._first_ctrl_c == math.inf and rendezvous.from_launcher("LOCAL_RANK") == 0:
             with contextlib.suppress(OSError):
                 os.write(2, b"\nfinishing the step to save it; Ctrl-C after 5 s quits at once\n")
         self._first_ctrl_c = min(self._first_ctrl_c, now)
-
-    def check_launcher(self) -> bool:
-        if has_died := "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != support.PARENT:
-            self.emergency.declare("the launcher died")
-        return has_died
 
     def _check_progress(self, now: float) -> None:
         """Report a training thread that has stood at one instruction for --timeout. NCCL's own
@@ -68,21 +108,17 @@ class Watchdog:
         rank that only waits for another lets that one go first."""
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         place = id(frame), frame.f_lasti  # the frame itself would keep its tensors
-        self._place, self._moved = place, self._moved if place == self._place else now
-        is_waiting = frame.f_code.co_filename.endswith(("parallel.py", "distributed_c10d.py"))
-        if now > self._moved + self.timeout + 4 * is_waiting:
-            support.errors.run_and_exit(
-                lambda: self._give_up("".join(traceback.format_stack(frame)))
-            )
+        if place != self._place:
+            self._place = place
+            self._since = now
+        # On a GPU a rank waits where it next reads a result, as it does for the experts' counts.
+        may_be_waiting = waits_for_a_peer(frame) or frame.f_globals is vars(parallel)
+        if now > self._since + self.timeout + (4 if may_be_waiting else 0):
+            run_and_exit(lambda: self._give_up(frame))
 
     @record
-    def _give_up(self, stack: str) -> None:
-        self.folder.report_failure(self.state.step, error := _lateness(stack))
-        raise TimeoutError(f"{error}. This rank is at\n{stack}")
-
-
-def _lateness(stack: str) -> str:
-    """Why --timeout has passed, by where this rank stands."""
-    if "_writing.result()" in stack:
-        return "a save took longer than --timeout: the disk is slow, so raise that"
-    return f"rank {rendezvous.from_launcher('RANK')} hangs, or a peer of it did not answer"
+    def _give_up(self, frame: FrameType) -> None:
+        cause = why_late(each for each, _ in traceback.walk_stack(frame))
+        stack = "".join(traceback.format_stack(frame))
+        self._report_failure(cause)
+        raise TimeoutError(f"{cause}. This rank is at\n{stack}")

@@ -61,7 +61,7 @@ ODD = "--n-layer 2 --n-embd 24 --ffn-hidden 38 --vocab-size 2287 --qkv-bias --st
 ODD_BFLOAT16 = f"{ODD} {MOE} --moe-top-k 3 --tie-embeddings --dtype bfloat16"
 ODD_FLOAT32 = f"{ODD} {MOE} --moe-every 2 --optimizer muon --dtype float32"
 # Reduce-scatter and all-gather as NCCL does them. On a CPU they are made of an all-to-all.
-AS_ON_A_GPU = "parallel._has_fast_collectives = lambda x: True"
+AS_ON_A_GPU = "torch.Tensor.is_cuda = property(lambda _: sys._getframe(1).f_globals is PARALLEL)"
 
 # --- The harness ---------------------------------------------------------------------------------
 
@@ -77,7 +77,7 @@ gc.disable()  # collecting takes a sixth of the imports' time
 import torch, torch.distributed as dist
 import checkpoint, model, parallel, support, train
 gc.freeze(), gc.enable()
-RANK = int(os.environ.get("RANK", 0))
+RANK, PARALLEL = int(os.environ.get("RANK", 0)), vars(parallel)
 
 def before(owner, name, action, call=None):
     "Run action(*args) before owner.name: every time, or only on that call."

@@ -11,6 +11,7 @@ import torch
 
 import checkpoint
 import parallel
+import support
 from harness import (
     MOE,
     ODD_BFLOAT16,
@@ -33,10 +34,9 @@ from harness import (
     wait_until,
     words,
 )
-from support import bitwise
 from support.config import Config
-from support.console import describe_layout
 from support.flags import parse_flags
+from support.opening import describe_layout
 from support.rules import fill_in, problems
 
 # --- Any number of replicas ----------------------------------------------------------------------
@@ -94,7 +94,7 @@ def test_it_trains_as_it_does_without_the_flag():
 @quick
 def test_the_digest_changes_with_any_bit_place_or_name_and_not_with_the_cut():
     def of(*boxes):
-        return bitwise.digest([checkpoint.Box(*box) for box in boxes], checkpoint.Ranks())
+        return support.digest.digest([checkpoint.Box(*box) for box in boxes], checkpoint.Ranks())
 
     x = torch.arange(1.0, 9.0)
     whole = of(("a", (8,), 0, x))
@@ -144,8 +144,8 @@ EXPERT_BIAS = """
         ),
         (
             "",
-            "import types\nsupport.logs.bitwise = types.SimpleNamespace()\n"
-            "vars(support.logs.bitwise)['exact_pieces'] = lambda x: x.float().sum(0, True)[None]",
+            "support.bitwise.add_up_exactly = lambda parts, all_reduce: "
+            "all_reduce({name: x.float().sum(0) for name, x in parts.items()})",
             False,
         ),
     ],

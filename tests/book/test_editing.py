@@ -1,5 +1,6 @@
 """The model is one that people can change."""
 
+import dataclasses
 import json
 import math
 import pstats
@@ -40,6 +41,7 @@ from harness import (
     trainer,
     words,
 )
+from support.head_blocks import HeadInBlocks
 
 ALL_AXES = "--tp 2 --pp 2 --ep 2"
 
@@ -215,7 +217,8 @@ def test_the_loss_in_blocks_is_pytorchs_cross_entropy(dtype):
     head, x = net.layers[-1], torch.randn(2, 9, 8, dtype=dtype, requires_grad=True)
     targets = torch.randint(4200, (2, 9))
     targets[0, :5] = torch.tensor([0, 1023, 1024, 4199, -1])
-    logsumexp, target_logit = model.softmax_stats_in_blocks(head, x, targets, empty_batch())
+    batch = dataclasses.replace(empty_batch(), targets=targets)
+    logsumexp, target_logit = HeadInBlocks(head)(x, batch)
     ours, table = (logsumexp - target_logit)[targets >= 0].mean(), head.table
     theirs = nn.functional.cross_entropy((x @ table.T).mT, targets, ignore_index=-1)
     torch.testing.assert_close(ours, theirs)

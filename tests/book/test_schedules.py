@@ -122,7 +122,7 @@ def test_gradient_sums_overlap_the_backward_pass_and_gathers_the_next_forward(mo
     one, events = trainer("--micro-batch-size 4"), []
 
     def started(event):
-        waited = parallel.Work(lambda: events.append(event))
+        waited = parallel.Work(then=lambda: events.append(event))
         return lambda *_: events.append(event.upper()) or waited
 
     monkeypatch.setattr(parallel.Group, "start_all_gather", started("g"))

@@ -382,11 +382,11 @@ def test_an_edit_of_the_logits_reaches_the_loss_in_little_memory(monkeypatch, dt
         F.cross_entropy(net(tokens).double().mT, tokens).item(), 1e-5
     )
 
-    def whole(head, x, targets, batch):
-        return parallel.softmax_stats(head.logits(x, batch), targets)
+    def whole(head, x, batch):
+        return parallel.softmax_stats(head.logits(x, batch), batch.targets)
 
     if dtype == torch.float64:
-        monkeypatch.setattr(model, "softmax_stats_in_blocks", whole)
+        monkeypatch.setattr(model, "stats_in_blocks", whole)
         expected = torch.autograd.grad(net(tokens, targets=tokens), list(net.parameters()))
         torch.testing.assert_close([param.grad for param in net.parameters()], list(expected))
 

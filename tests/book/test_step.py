@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import checkpoint
 import model
 import parallel
 import support
@@ -110,15 +111,15 @@ def test_dropout_drops_its_share_independently_at_each_sample_layer_and_site():
 
 @quick
 def test_mfu_is_the_share_of_the_cards_own_peak(monkeypatch):
-    cfg, shape, data = plan(
+    cfg, shape, _ = plan(
         ["--config", ROOT / "configs/gpt_124m.toml"], "--device cpu --dtype bfloat16"
     )
-    on_gpu = support.settings.Plan(dataclasses.replace(cfg, device="cuda"), shape, data)
+    on_gpu = dataclasses.replace(cfg, device="cuda")
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 0)
     flops = 512 * 1024 * (6 * 123_587_328 + 12 * 12 * 768 * 1024)
     for card, peak in ("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA H100 PCIe", 756e12):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda name=card: name)
-        mfu = support.speed.measure(on_gpu, 1, time.perf_counter() - 100)["mfu"]
+        mfu = support.speed.measure(on_gpu, shape, 1, time.perf_counter() - 100)["mfu"]
         assert mfu == pytest.approx(flops / peak / 100, rel=0.05)
 
 
@@ -202,6 +203,7 @@ def test_experts_in_bfloat16_on_a_cpu_see_few_sizes_and_learn_nothing_from_the_p
 def test_the_head_and_loss_peak_below_three_bytes_a_logit(dtype):
     net = model.Transformer(model.ModelConfig(50304, 1, 1, 1, 4, 4), 256, dtype=dtype)
     net.initialize(0, 1.0)
+    assert support.fast_paths.install(net, False, checkpoint.Ranks()) == []
     tokens = torch.zeros(1, 256, dtype=int)
     with tensor_counter.counting("cpu") as memory:
         net(tokens, targets=tokens).backward()

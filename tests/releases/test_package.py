@@ -57,7 +57,7 @@ def install(prefix, source, *options):
 
 
 def checkout(folder):
-    ignored = shutil.ignore_patterns(".*", "out*", "build", "*.egg-info", "__pycache__")
+    ignored = shutil.ignore_patterns(".*", "out", "out-*", "build", "*.egg-info", "__pycache__")
     return shutil.copytree(ROOT, folder, ignore=ignored)
 
 

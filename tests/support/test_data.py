@@ -17,7 +17,6 @@ from harness import (
     TEXT,
     assert_same_run,
     calm,
-    on_meta,
     plan,
     quick,
     run,
@@ -30,7 +29,6 @@ from harness import (
     write_tokens,
 )
 from support.config import Config
-from support.console import opening_lines
 from support.data import open_data
 from support.tokenizer import Tokenizer
 
@@ -190,8 +188,8 @@ def test_the_opening_lines_say_which_files_went_where_and_the_remedies_work(tmp_
     assert notes["training"] == "A Night Train.txt, Devon.txt"
     assert "Val d'Isere.txt" in notes["validation"]
     assert "The Acid Test.txt" in notes["left out"] and "rename" in notes["left out"]
-    the_plan = plan("--seq-len 4", ["--data", books])
-    assert "The Acid Test.txt" in "".join(opening_lines(the_plan, on_meta(the_plan, 0, 1), {}))
+    job = start(0, tmp_path / "out", "--seq-len 4 --steps 0", ["--data", books]).succeeds()
+    assert "The Acid Test.txt" in job.output
     other = write(tmp_path, {"other.txt": "e" * 99}) / "other.txt"
     assert letters(["--data", books, "--val-data", other]) == ["ad", "e"]
     assert (

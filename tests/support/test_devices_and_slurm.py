@@ -35,7 +35,7 @@ from harness import (
     steps_logged,
     wait_until,
 )
-from support import hardware
+from support import communicators
 from tools.plan._gpus import GPUS
 
 find_gpu = functools.partial(support.speed.find_gpu, table={gpu.name: gpu for gpu in GPUS})
@@ -135,9 +135,9 @@ def test_deterministic_sums_over_three_tp_ranks_never_use_nccls_reduce_scatter(o
     patch = f"""
         {AS_ON_A_GPU}
         torch.are_deterministic_algorithms_enabled = lambda: True
-        def check(group, parts, start=parallel.Group.start_reduce_scatter):
+        def check(group, *args, start=parallel.Group.start_reduce_scatter):
             with collectives.recording() as record:
-                work = start(group, parts)
+                work = start(group, *args)
             assert group.name != "tp" or record[0][0].kind == "all_to_all"
             return work
         from tools._common import collectives
@@ -156,13 +156,13 @@ def test_opening_the_communicators_covers_every_collective_of_a_step(out):
             ops = [op for call in record for op in call if op.kind not in ("send", "recv")]
             return {op.group for op in ops} - {votes}
 
-        def loop(trainer, job, *_):
+        def loop(trainer, *_):
             with collectives.recording() as calls:
-                support.hardware.open_communicators(job.mesh, job.cfg, large=600)
+                support.communicators.open_communicators(trainer.mesh, trainer.cfg, large=600)
             with collectives.recording() as step:
                 trainer.step()
             assert groups(step) == groups(calls)
-            assert collectives.replay(job.ranks.together(lambda: calls)) is None
+            assert collectives.replay(trainer.ranks.together(lambda: calls)) is None
             return True
 
         train.loop = loop
@@ -202,7 +202,7 @@ def test_gpus_that_share_a_word_have_rows_of_their_own():
 )
 def test_axes_with_the_same_ranks_share_a_communicator(world, layout, count):
     cfg = support.config.Config(n_expert=4 if "ep" in layout else 0)
-    assert len(hardware.groups_of_a_step(mesh_of(0, world, **layout), cfg)) == count
+    assert len(communicators.groups_of_a_step(mesh_of(0, world, **layout), cfg)) == count
 
 
 @quick
@@ -229,7 +229,7 @@ def test_a_compiler_outlives_the_signal_that_stops_its_rank(out):
             wait_for_a_stop()
         before(train.Trainer, "step", signal_both, call=3)
     """
-    start(0, out, "--compile", patch=patch).succeeds()
+    assert start(0, out, "--compile", patch=patch).wait().code == -signal.SIGTERM
     assert status(out) == ("stopped", 3) and saved(out) == [3]
 
 

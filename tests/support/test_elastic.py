@@ -20,9 +20,10 @@ from harness import (
     torchrun,
     wait_until,
 )
-from support.job import should_restart
+from support.ending import Stop, should_restart
 
-TERM, INT, USR1, ORPHAN = "SIGTERM", "SIGINT", "SIGUSR1", "the launcher died"
+TERM, INT, USR1 = ((x.name, x) for x in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1))
+ORPHAN, LIMIT = ("the launcher died", None, True), ("--time-limit",)
 
 
 @quick
@@ -35,14 +36,15 @@ TERM, INT, USR1, ORPHAN = "SIGTERM", "SIGINT", "SIGUSR1", "the launcher died"
         ([None, None, None, TERM], False),  # a user's `kill` of one rank
         ([None, None, INT, INT], False),
         ([USR1, USR1, None, None], False),
-        (["--time-limit", None, TERM, TERM], False),
+        ([LIMIT, None, TERM, TERM], False),
         ([None] * 4, False),  # --stop-after
     ],
 )
 def test_only_the_loss_of_some_nodes_asks_for_a_restart(monkeypatch, reasons, restart):
     for allowed in 3, 0:
         monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", str(allowed))
-        assert should_restart(reasons, [*"aabb"]) == (restart and allowed > 0)
+        stops = [Stop(node, *its or ()) for node, its in zip("aabb", reasons, strict=True)]
+        assert should_restart(stops) == (restart and allowed > 0)
 
 
 def test_a_node_is_lost_even_if_only_one_of_its_ranks_has_noticed_the_launchers_death(out):

@@ -155,7 +155,7 @@ def test_a_source_that_stays_or_returns_goes_on_where_it_stood(sources, tmp_path
 
     branch = plan(WITHOUT_DATA, "--n-layer 2", alone, ["--branch-from", third])
     trainer = train.Trainer(*branch, parallel.Mesh())
-    support.same_run.start_from(trainer, third)
+    trainer.start(support.parents.peek(third))
     assert windows(trainer.loader.order, range(40, 50)) == read[-10:]
 
     before, longer = order_after(trunk, alone), order_after(trunk, alone, "--seq-len 16")

@@ -54,7 +54,7 @@ REFACTORED = """\
 -        return F.rms_norm(x.to(gain.dtype), gain.shape, gain, self.eps).to(self.dtype)
 +        return (x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * gain).to(self.dtype)
 @@
--        stats = softmax_stats_in_blocks(self, x, batch.targets - self.first, batch)
+-        stats = self.stats(x, batch)
 +        batch.log("size", x.square().mean(-1))
 +        stats = parallel.softmax_stats(self.logits(x, batch), batch.targets - self.first)
 """

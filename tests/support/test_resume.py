@@ -190,7 +190,7 @@ DAMAGE = {
     "broken manifest": lambda path: os.truncate(path / "manifest.json", 100),
     "missing manifest": lambda path: (path / "manifest.json").unlink(),
     "changed format": lambda path: (path / "manifest.json").write_text(
-        (path / "manifest.json").read_text().replace('"format": 4', '"format": 1')
+        (path / "manifest.json").read_text().replace('"format": 5', '"format": 1')
     ),
     "changed counter": lambda path: flip_a_bit(
         path / "manifest.json", (path / "manifest.json").read_text().index('"step": ') + 8

@@ -1,6 +1,5 @@
 """A launch says what it changes, and keeps what is in its folder."""
 
-import functools
 import json
 import os
 import shutil
@@ -225,8 +224,7 @@ def test_a_log_that_cannot_be_written_is_one_line_with_its_real_path(out):
 
 
 def history(path, resumed):
-    folder = support.run_folder.RunFolder()
-    folder.path = path
+    folder = support.run_folder.RunFolder(path, "", print)
     return support.logs.History(folder, resumed, support.config.Config())
 
 
@@ -319,8 +317,7 @@ def test_a_run_whose_folder_is_deleted_stops_and_says_so(out, tmp_path):
 
 def save(out, step):
     """And keep only this one."""
-    folder = support.run_folder.RunFolder()
-    folder.path, prune = out, functools.partial(folder.prune, support.config.Config(keep_last=1), 0)
+    prune = support.pruning.Pruner(support.run_folder.RunFolder(out, "", print), 1).after_commit
     saver, box = checkpoint.Checkpointer(out, after_commit=prune), ("x", (9,), 0, torch.ones(9))
     saver.emergency_save(checkpoint.TrainState(step), [checkpoint.Box(*box)], {}, {})
 

@@ -108,7 +108,7 @@ TRAPS = {
         gather = parallel.Bucket.start_gather
         def only_once(bucket):
             gather(bucket)
-            bucket.release = lambda: None
+            bucket.mark_stale = lambda: None
         parallel.Bucket.start_gather = only_once
         """,
         "updated embedding",

@@ -11,7 +11,7 @@ from torch.distributed.elastic.multiprocessing.errors import record
 
 import parallel
 import train
-from support import hardware, rendezvous, same_run
+from support import hardware, parents, rendezvous
 from support.config import Config
 from support.errors import UsageError, one_line_errors
 from support.flags import parse_flags
@@ -26,9 +26,10 @@ def new_trainer(plan: Plan, mesh: parallel.Mesh) -> train.Trainer:
     cfg = plan.cfg
     trainer = train.Trainer(*plan, mesh)
     if named := cfg.branch_from or cfg.init_from:
-        same_run.start_from(trainer, named)
+        with parents.reading(named, trainer.ranks) as parent:
+            trainer.start(parent)
     else:
-        trainer.model.initialize(cfg.seed, cfg.init_std)
+        trainer.start()
     return trainer
 
 

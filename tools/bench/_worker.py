@@ -25,10 +25,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import checkpoint
 import parallel
-from model import Transformer, softmax_stats_in_blocks
+from model import Transformer
 from support import rendezvous
 from support.errors import run_and_exit
 from support.flags import parse_flags
+from support.head_blocks import HeadInBlocks
 from support.settings import Plan
 from tools._common import tensor_counter, trainers
 
@@ -161,7 +162,7 @@ def _head(kind: str, plan: Plan) -> Callable[[], None]:
     batch = net.batch(windows, torch.tensor(True))
     x = torch.randn(*batch.tokens.shape, cfg.n_embd, dtype=dtype, requires_grad=True)
     if kind == "head":
-        return lambda: softmax_stats_in_blocks(head, x, batch.tokens, batch).mean().backward()
+        return lambda: HeadInBlocks(head)(x, batch).mean().backward()
     rows = x.detach().flatten(0, 1)
     logits = rows @ table.T
     d_rows = torch.empty_like(rows)

@@ -54,8 +54,8 @@ def new_trainer(flags: str) -> Trainer:
     plan = resolve(given, dist.get_world_size())
     mesh = hardware.start_mesh(plan.cfg)
     # So that a layer has two buckets, one of them for its norms, as it has in mixed precision.
-    twins = [_Twin(**vars(group)) for group in mesh.of_whole]
-    mesh = dataclasses.replace(mesh, of_whole=parallel.Replicas(*twins))
+    sharers, copies = (_Twin(**vars(group)) for group in mesh.of_whole[:2])
+    mesh = dataclasses.replace(mesh, of_whole=parallel.Replicas(sharers, copies))
     trainer = trainers.new_trainer(plan, mesh)
     trying(f"A real step with {flags}.")
     return trainer

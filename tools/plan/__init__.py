@@ -16,13 +16,13 @@ import sys
 from typing import NoReturn
 
 import parallel
-from support import hardware
+from support import hardware, parents
 from support.config import Config
-from support.console import describe_layout
 from support.data import open_data
 from support.errors import UsageError
 from support.flags import parse_flags
 from support.memory import memory_limits
+from support.opening import describe_layout
 from support.outline import count_parameters, outline
 from support.settings import inherit
 from support.speed import find_gpu
@@ -89,11 +89,11 @@ def _vocab_size(cfg: Config) -> int:
 
 def _describe_job(args: argparse.Namespace, flags: list[str]) -> Job:
     given = parse_flags(flags)
-    cfg, gpu = _choose_gpu(args, Config(**given))
+    told, inherited = given, None
+    if named := parents.named_by(given):
+        told, inherited = inherit(given, parents.peek(named).manifest)
+    cfg, gpu = _choose_gpu(args, Config(**told))
     trainers.check_ranks(cfg, args.ranks)
-    inherited = None
-    if cfg.init_from or cfg.branch_from:
-        inherited, _ = inherit(cfg, given)
     cfg = dataclasses.replace(cfg, vocab_size=_vocab_size(cfg))
     return Job(cfg, given, inherited, args.ranks, gpu)
 

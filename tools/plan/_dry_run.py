@@ -20,10 +20,10 @@ import torch
 import parallel
 import train
 from model import ModelConfig
+from support.communicators import groups_of_a_step
 from support.config import Config
 from support.corpus import Corpus
 from support.data import Data
-from support.hardware import groups_of_a_step
 from support.loader import Sequences
 from support.outline import outline
 from support.token_files import Source

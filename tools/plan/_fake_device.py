@@ -29,7 +29,7 @@ class Peers:
     Here the dry runs of the stages come one after another, and leave those for each other."""
 
     def __init__(self, cfg: Config) -> None:
-        number = exact_pieces(torch.zeros(())) if cfg.bitwise else torch.zeros(1)
+        number = exact_pieces(torch.zeros(())) if cfg.bitwise else torch.zeros(())
         self._shape_of_a_number = number.shape
         self._shapes: dict[int, list] = {}  # of each chunk's input
         self._logged: list[dict] = []
@@ -90,7 +90,7 @@ def _stand_ins(cfg: Config, peers: Peers) -> Iterator[tuple[object, str, object]
 def as_rank(cfg: Config, rank: int, world: int, peers: Peers) -> Iterator[parallel.Mesh]:
     """Inside this, meta tensors take the paths of `cfg.device`."""
 
-    def new_group(ranks: list[int]) -> object:
+    def new_group(ranks: tuple[int, ...]) -> object:
         return dist.new_group(ranks) if rank in ranks else None
 
     with contextlib.ExitStack() as stack:
@@ -141,6 +141,8 @@ def _without_peers(name: str) -> Callable:
     def call(*args: Tensor, **kwargs: object) -> parallel.Work:
         if collectives.KINDS[name] == "all_to_all" and not args[0].is_meta:
             args[0].copy_(args[1])  # the experts' counts: every rank sends the same
-        return parallel.Work(lambda: (args, kwargs))  # a real one keeps its tensors alive too
+        elif collectives.KINDS[name] == "all_reduce" and args[0].dtype == torch.float64:
+            args[0].fill_(1)  # the step's totals: some rank has reported each of them
+        return parallel.Work(then=lambda: (args, kwargs))  # a real one keeps its tensors alive too
 
     return call

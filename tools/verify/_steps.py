@@ -46,7 +46,7 @@ def new_trainer(plan: Plan, mesh: parallel.Mesh, saved: Path | None = None) -> t
     if not saved:
         return trainers.new_trainer(plan, mesh)
     trainer = train.Trainer(*plan, mesh)
-    if newest := checkpoint.Checkpointer(saved, trainer.ranks).find():
+    if newest := checkpoint.find_newest(saved, trainer.ranks):
         trainer.resume(*newest)
     return trainer
 

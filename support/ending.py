@@ -1,0 +1,39 @@
+"""How a launch ends: whether the run has finished or stopped, and with which exit code."""
+
+import signal
+from typing import NamedTuple
+
+from support.lock import may_restart
+from support.rendezvous import has_launcher
+
+RESTART = 75  # EX_TEMPFAIL. torchrun restarts only workers that have failed
+
+
+class Stop(NamedTuple):
+    """Why one rank has asked to stop, if it has."""
+
+    launcher: str
+    reason: str | None = None  # for people
+    received: signal.Signals | None = None
+    is_orphan: bool = False
+
+    @property
+    def is_taken_away(self) -> bool:
+        """A scheduler takes a node away like this, while SIGINT and SIGUSR1 stop the whole job."""
+        return self.is_orphan or self.received in (signal.SIGTERM, signal.SIGHUP)
+
+
+def should_restart(stops: list[Stop]) -> bool:
+    """Whether some nodes are going, and the others should go on without them."""
+    launchers = {stop.launcher for stop in stops}
+    staying = {stop.launcher for stop in stops if not stop.is_taken_away}
+    is_disturbed = any(stop.reason for stop in stops if stop.launcher in staying)
+    return may_restart() and 0 < len(staying) < len(launchers) and not is_disturbed
+
+
+def exit_code(stops: list[Stop]) -> int:
+    """Of a launch that is not restarted. A stop by signal N is no success, so the process then ends
+    by that signal, which -N stands for, and a shell's loop or a scheduler stops too. torchrun would
+    take that for a crash and start the ranks again, and has an exit code of its own."""
+    signals = [stop.received for stop in stops if stop.received]
+    return -signals[0] if signals and not has_launcher() else 0

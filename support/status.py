@@ -1,0 +1,50 @@
+"""status.json, the one place that tells a stop from a failure. No setting is kept in it."""
+
+import contextlib
+import json
+
+import checkpoint
+from checkpoint import CheckpointError, Json
+from support.run_folder import RunFolder
+
+NAME = "status.json"
+
+
+def read(folder: RunFolder) -> Json:
+    """Empty if there is none, or if it is not ours."""
+    try:
+        status = json.loads(checkpoint.read_bytes(folder.path / NAME))
+    except (FileNotFoundError, ValueError, RecursionError):
+        return {}
+    return status if isinstance(status, dict) else {}
+
+
+def report(folder: RunFolder, state: str, step: int, **more: object) -> None:
+    """A launch's first failure stands, since it caused the others."""
+    with contextlib.suppress(OSError):
+        old = read(folder)
+        if old.get("state") == "failed" and old.get("launch") == folder.launch:
+            return
+    _write(folder, {"state": state, "step": step, "launch": folder.launch} | more)
+
+
+def note_refusal(folder: RunFolder, cause: str | None) -> None:
+    """A refused launch only adds its cause to the status of the run that is there. None takes such
+    a note away."""
+    with contextlib.suppress(OSError):
+        status = read(folder)
+        if "launch" in status and status.get("refused") != cause:
+            _write(folder, status | {"refused": cause})
+
+
+def _write(folder: RunFolder, status: Json) -> None:
+    text = json.dumps({key: value for key, value in status.items() if value is not None}) + "\n"
+    try:
+        with folder.replacing(NAME) as draft:
+            draft.write_text(text)
+    except CheckpointError:  # the status is a later launch's now
+        pass
+    except OSError:  # a full disk has no room for a draft, but the old file has its block
+        if not folder.is_superseded():
+            with folder.housekeeping(folder.path / NAME), open(folder.path / NAME, "r+") as file:
+                file.truncate(file.write(text))
