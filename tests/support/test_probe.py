@@ -85,11 +85,11 @@ def test_other_code_is_refused_with_the_copy_that_fits_and_a_branch_may_change_i
 
 
 ACROSS_DOCUMENTS = """\
--        attend = functools.partial(attention_in_documents, starts=batch.document_starts)
-+        attend = causal_attention
+-        return attention_in_documents(q, k, v, batch.document_starts)
++        return causal_attention(q, k, v)
 """
 WITH_PADDING = """\
--        total = values.flatten().where(real, 0).sum(dtype=dtype)
+-        total = values.flatten().where(real.flatten(), 0).sum(dtype=dtype)
 +        total = values.sum(dtype=dtype)
 """
 
@@ -493,7 +493,30 @@ def test_an_error_of_the_real_model_reaches_the_user(monkeypatch):
         check_model(SHAPE, 16, 0.0, False)
 
 
-# --- Checkpoints of format 4 ---------------------------------------------------------------------
+# --- Checkpoints that are out there --------------------------------------------------------------
+
+
+@quick
+def test_an_unedited_model_keeps_the_probe_that_format_5_began_with(tmp_path):
+    """If this fails, every checkpoint of format 5 would be refused."""
+    shape = ModelConfig(1000, 3, 8, 2, 32, 64, n_expert=8, moe_top_k=4, qk_norm=True)
+    recorded = [  # layers, positions, gain, logits, training
+        (3, 64, 1.0, [-1.2918654, 1.0640037], [8.0191524, 817.3651789]),
+        (2, 64, 30.0, [0.0906727, 31.6696302], []),
+        (2, 100, 1.0, [1.1800368, 1.0593375], []),
+    ]
+    entries = [
+        {
+            "sizes": {"n_layer": n_layer},
+            "length": length,
+            "gain": gain,
+            "trains": bool(training),
+            "numbers": {"logits": logits, "training": training},
+        }
+        for n_layer, length, gain, logits, training in recorded
+    ]
+    old = {"inputs": [999, 0.1, True], "miniatures": entries}
+    assert probe.is_same_model(tmp_path, {"model": vars(shape), "probe": old})
 
 
 @quick
