@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from checkpoint import Manifest
+from checkpoint import Json, Manifest
 from support.config import Config
 from support.corpus import Corpus, CorpusFiles, named_paths, recorded_corpora
 from support.errors import UsageError
@@ -19,7 +19,7 @@ class Data(NamedTuple):
     vocab_size: int  # --vocab-size, or else the tokenizer's
     # For the manifest: "data" has the fingerprints, which a resume must find unchanged; "splits"
     # has each corpus's `Split`; and "history" is the `History`, with this run's data in it.
-    record: Manifest = {}
+    record: Json = {}
 
 
 def open_data(
@@ -76,12 +76,12 @@ def open_data(
     return Data(corpora, tokenizer, packed, vocab_size, record)
 
 
-def _open_corpora(cfg: Config, old: Manifest) -> tuple[list[Corpus], Manifest]:
+def _open_corpora(cfg: Config, old: Manifest) -> tuple[list[Corpus], Json]:
     """The corpora in order of name, and their splits by name. One that the run of `old` has read
     keeps its split, and in a mixture also its name."""
     paths = named_paths(cfg)
     corpora = []
-    splits: Manifest = {}
+    splits: Json = {}
     for name, (path, share) in paths.items():
         files = CorpusFiles(cfg, path)
         as_before = files.open_as_before(old, name)

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from checkpoint import Manifest
+from checkpoint import Json, Manifest
 from model import hash32
 from support.corpus import Corpus, recorded_corpora
 from support.older_runs import length_in
@@ -94,7 +94,7 @@ class Order:
         return Fraction(int(self._before[source]) + in_this_stage, int(self._sizes[source]))
 
 
-def _stage_after(manifest: Manifest, corpora: list[Corpus], seq_len: int) -> Manifest:
+def _stage_after(manifest: Manifest, corpora: list[Corpus], seq_len: int) -> Json:
     """The manifest's own stage, or a new one if the mixture or the length has changed."""
     stage = manifest.get("stage", {})
     old = list(recorded_corpora(manifest).values())

@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from checkpoint import Manifest, read_bytes
+from checkpoint import Json, read_bytes
 from support.errors import UsageError
 from support.tokenizer import GPT2, UNKNOWN, Tokenizer
 
@@ -174,7 +174,7 @@ def _read_meta(path: Path) -> Tokenizer:
 
 
 @functools.cache
-def read_prepared(folder: Path) -> Manifest:
+def read_prepared(folder: Path) -> Json:
     """What tools.prepare says of its shards; nothing if some other program wrote the folder."""
     path = folder / "dataset.json"
     if not path.exists():

@@ -22,7 +22,7 @@ from model import Batch, Transformer
 from support.corpus import open_files
 from support.data import check_new_files, choose_tokenizer
 from support.data_files import find_files, names_within, without_links
-from support.errors import UsageError, listed
+from support.errors import UsageError, listed, one_line_errors
 from support.history import PASSAGE, History, history_of, passage_hashes
 from support.loader import Sequences
 from support.manifests import longest_context, old_config
@@ -229,6 +229,7 @@ def _protect_inputs(args: argparse.Namespace, path: Path) -> None:
         raise UsageError(f"--json would overwrite the input {args.json}: give it another file")
 
 
+@one_line_errors(if_out_of_memory="lower --seq-len, or use a --device with more memory")
 def _evaluate(argv: Sequence[str]) -> None:
     args = _parse(argv)
     with checkpoint.reading(args.run) as path:

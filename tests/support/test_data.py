@@ -201,6 +201,14 @@ def test_the_opening_lines_say_which_files_went_where_and_the_remedies_work(tmp_
 
 
 @quick
+@pytest.mark.parametrize("name", ["C compiler notes", "out of memory"])
+def test_an_empty_folder_is_called_empty_whatever_its_name(tmp_path, name):
+    (tmp_path / name).mkdir()
+    with pytest.raises(support.errors.UsageError, match="is empty"):
+        tokens_of(["--data", tmp_path / name])
+
+
+@quick
 def test_links_give_each_file_once(tmp_path):
     data = write(tmp_path / "data", {"m/a.txt": "a" * 50, "z.txt": "z" * 40})
     write(tmp_path, {"elsewhere/b.txt": "b" * 10, "unrelated.txt": "?"})

@@ -265,3 +265,14 @@ def test_the_hubs_names_split_its_files_and_no_input_validates_itself(tmp_path, 
     assert documents_of(tmp_path, bpe) == [["apple"] * 3, ["lemon"] * 3]
     with pytest.raises(support.errors.UsageError, match="both trained on and validated on"):
         prepare_here(tmp_path, [file, "--val-data", file], out="again")
+
+
+@quick
+def test_the_advice_on_a_lack_of_memory_is_the_tools_own(tmp_path, bpe, monkeypatch):
+    def exhaust(*_):
+        raise MemoryError
+
+    (tmp_path / "a.txt").write_text(TEXT)
+    monkeypatch.setattr(_documents.Reader, "_documents_of", exhaust)
+    with pytest.raises(support.errors.UsageError, match=r"out of memory.*JSON Lines$"):
+        prepare_here(tmp_path, [tmp_path / "a.txt"])

@@ -20,7 +20,7 @@ from typing import NoReturn
 import numpy as np
 
 from support.data_files import find_files, names_within
-from support.errors import UsageError
+from support.errors import UsageError, one_line_errors
 from support.splits import Files, choose_files, describe_split, roles_of
 from support.tokenizer import Tokenizer
 from support.windows import check_cuts
@@ -216,6 +216,7 @@ def _carve(stream: Path, shards: dict[str, range], dtype: np.dtype) -> None:
     os.remove(stream)
 
 
+@one_line_errors(if_out_of_memory="divide very long records, or save them as JSON Lines")
 def _prepare(argv: Sequence[str]) -> None:
     args = _parse(argv)
     train, val, notes = _find_inputs(args)

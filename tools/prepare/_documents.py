@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from checkpoint import Manifest
+from checkpoint import Json
 from support.errors import UsageError
 from support.text_files import PIECE, container, decode, is_records, refuse_table
 from support.token_files import is_tokens
@@ -25,7 +25,7 @@ class Document(NamedTuple):
     """Either one record of a JSON or Parquet file, or a whole text file as blocks of text."""
 
     place: str  # for error messages: the file, and the line or row
-    record: Manifest | None = None
+    record: Json | None = None
     blocks: Iterable[str] = ()
 
 
