@@ -1,3 +1,4 @@
+import math
 import sys
 
 import pytest
@@ -9,6 +10,22 @@ import support.probe
 from harness import Job, new_tokenizer
 
 torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core are slow
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--turn",
+        type=int,
+        help="run only three of the selected tests; the next number gives the next three",
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k
+def pytest_collection_modifyitems(config, items):
+    turn = config.getoption("--turn", None)
+    if turn is not None:
+        n_turns = math.ceil(len(items) / 3)
+        items[:] = items[turn % n_turns :: n_turns]
 
 
 @pytest.fixture(autouse=True)

@@ -60,6 +60,7 @@ MOE = "--n-expert 4"
 ODD = "--n-layer 2 --n-embd 24 --ffn-hidden 38 --vocab-size 2287 --qkv-bias --steps 4 --bitwise"
 ODD_BFLOAT16 = f"{ODD} {MOE} --moe-top-k 3 --tie-embeddings --dtype bfloat16"
 ODD_FLOAT32 = f"{ODD} {MOE} --moe-every 2 --optimizer muon --dtype float32"
+KILL = 'before(train.Trainer, "step", send(signal.SIGKILL), call=2)'  # a patch
 # Reduce-scatter and all-gather as NCCL does them. On a CPU they are made of an all-to-all.
 AS_ON_A_GPU = "torch.Tensor.is_cuda = property(lambda _: sys._getframe(1).f_globals is PARALLEL)"
 
@@ -341,6 +342,11 @@ def start(ranks, out, *flags, patch=None, source=None):
     return Share(ranks, words(TINY, ["--out-dir", out], *flags), patch, source=source)
 
 
+def bare(out, *flags, ranks=0, **how):
+    """A launch that has forgotten TINY."""
+    return Share(ranks, words(["--out-dir", out], *flags), **how)
+
+
 def run(ranks, out, *flags, patch=None):
     start(ranks, out, *flags, patch=patch).succeeds()
     return out
@@ -372,6 +378,16 @@ def steps_logged(out):
 def status(out):
     content = json.loads((out / "status.json").read_text())
     return content["state"], content["step"]
+
+
+def launches(out):
+    return [json.loads(line) for line in (out / "launches.jsonl").read_text().splitlines()]
+
+
+def flip_a_bit(path, at):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
 
 
 def digest(out):

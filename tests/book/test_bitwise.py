@@ -5,6 +5,7 @@ import random
 import re
 import signal
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -19,8 +20,10 @@ from harness import (
     TINY,
     Share,
     assert_same_run,
+    bare,
     calm,
     digest,
+    launches,
     metrics,
     n_parameters,
     on_meta,
@@ -29,7 +32,6 @@ from harness import (
     run,
     saved,
     start,
-    status,
     steps_logged,
     wait_until,
     words,
@@ -181,28 +183,71 @@ def random_layout(rng, flags):
             return ranks, layout
 
 
+def random_change(rng, steps):
+    """Flags that change the run from the step at which it stands. The first extends it."""
+    return rng.choice(
+        [
+            f"--steps {steps + 100}",
+            f"--lr {rng.choice([0.001, 0.002, 0.003])}",
+            f"--global-batch-size {rng.choice([4, 8, 12])}",
+            f"--beta2 {rng.choice([0.9, 0.99])} --dropout {rng.choice([0, 0.1])}",
+            f"--lr-schedule {rng.choice(['cosine', 'wsd', 'constant'])}",
+        ]
+    )
+
+
+def interrupt(job, out, rng, n_launches):
+    """With a kill or a stop of one rank, at a random moment after the launch has its line."""
+    wait_until(lambda: job.finished() or count_launches(out) > n_launches)
+    goal = launches(out)[-1]["step"] + rng.choice([0, 1, 1, 2])
+    wait_until(lambda: job.finished() or steps_logged(out) >= goal)
+    time.sleep(rng.random() * 0.05)  # the random moment within a step or a save
+    assert not job.finished(), job.output
+    number = rng.choice([signal.SIGKILL, signal.SIGTERM])
+    os.kill(rng.choice(job.pids()), number)
+    assert job.wait().code == 0 or -signal.SIGKILL in job.codes.values(), job.output
+    return number
+
+
+def count_launches(out):
+    path = out / "launches.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
 @pytest.mark.soak
 def test_a_thousand_kills_and_stops_in_random_layouts_end_on_the_same_digest(out):
+    """Only the first launch has the run's flags. One in ten changes a setting or extends the run,
+    and the others are given only a layout. The first few, and half of those that change something,
+    are killed before they have saved."""
     count, rng = int(os.environ.get("NANOSHARD_INTERRUPTIONS", 1000)), random.Random(0)
-    flags = f"{MOE} --moe-every 2 --dtype bfloat16 --bitwise --micro-batch-size 2 --lr 0.003"
-    flags += f" --steps {5 * count} --eval-every 10 --eval-tokens 40 --save-every 1"
-    seen = set()
+    steps = 9 * count
+    flags = f"{TINY} {MOE} --moe-every 2 --dtype bfloat16 --bitwise --micro-batch-size 2 --lr 0.003"
+    flags += f" --steps {steps} --eval-every 10 --eval-tokens 40 --save-every 1"
+    never_saves = "checkpoint.Checkpointer.save = lambda *_: send(signal.SIGKILL)()"
+    changes, seen, ends = [], set(), Counter()
     for number in range(count):
-        ranks, layout = random_layout(rng, f"{TINY} {flags}")
+        ranks, layout = random_layout(rng, flags)
         seen.add((ranks, layout))
-        launches, goal = len(list(out.glob("tensorboard/*"))), steps_logged(out) + rng.randint(0, 1)
-        job = start(ranks, out, flags, layout)
-        wait_until(lambda: job.finished() or len(list(out.glob("tensorboard/*"))) > launches)  # noqa: B023
-        wait_until(lambda: job.finished() or steps_logged(out) >= goal)  # noqa: B023
-        time.sleep(rng.random() * 0.05)  # the random moment within a step or a save
-        assert not job.finished(), job.output
-        os.kill(rng.choice(job.pids()), rng.choice([signal.SIGKILL, signal.SIGTERM]))
-        assert job.wait().code in (0, -signal.SIGKILL) or -signal.SIGKILL in job.codes.values(), (
-            job.output
-        )
-        print(number, ranks, layout, job.code, steps_logged(out), flush=True)
-    last = f"--stop-after {steps_logged(out) + 2}"
-    undisturbed = run(0, out.with_name("undisturbed"), flags, last, "--save-every 0")
-    assert_same_run(run(2, out, flags, last), undisturbed)
-    assert digest(out) == digest(undisturbed) and status(out)[1] > count / 4
-    print(f"{len(seen)} layouts, {status(out)[1]} steps, digest {digest(out)}")
+        change = random_change(rng, steps + number) if number % 10 == 9 else ""
+        told = flags if number == 0 else change
+        if number < 3 or (change and rng.random() < 0.5):
+            job = bare(out, told, layout, ranks=ranks, patch=never_saves).wait()
+            assert -signal.SIGKILL in job.codes.values(), job.output
+            ends["before a save"] += 1
+        else:
+            ends[interrupt(bare(out, told, layout, ranks=ranks), out, rng, number).name] += 1
+        assert count_launches(out) == number + 1
+        if change:
+            changes.append((launches(out)[-1]["step"], change))
+        print(number, ranks, layout, change, steps_logged(out), flush=True)
+    last = steps_logged(out) + 2
+    bare(out, f"--stop-after {last}", ranks=2).succeeds()
+
+    # The same changes at the same steps, in one process, each after a clean stop.
+    undisturbed, told = out.with_name("undisturbed"), f"{flags} --save-every 0"
+    for step, change in [*changes, (last, "")]:
+        bare(undisturbed, told, f"--stop-after {step}").succeeds()
+        told = change
+    assert_same_run(out, undisturbed)
+    assert digest(out) == digest(undisturbed) and last > count / 4
+    print(f"{len(seen)} layouts, {last} steps, {len(changes)} changes, {ends}, {digest(out)}")

@@ -9,8 +9,8 @@ import checkpoint
 from harness import (
     MOE,
     TEXT,
-    Share,
     assert_same_run,
+    bare,
     calm,
     contents,
     metrics,
@@ -20,14 +20,7 @@ from harness import (
     saved,
     start,
     status,
-    words,
 )
-
-
-def bare(out, *flags, ranks=0):
-    """A launch that has forgotten TINY."""
-    return Share(ranks, words(["--out-dir", out], *flags))
-
 
 UNUSUAL = (
     f"{MOE} --lr-schedule wsd --decay-steps 3 --beta2 0.9 --seed 5 --keep-every 2 --keep-last 1"

@@ -20,6 +20,7 @@ from harness import (
     assert_same_run,
     calm,
     contents,
+    flip_a_bit,
     metrics,
     plan,
     quick,
@@ -175,12 +176,6 @@ def test_loading_notices_a_tensor_that_is_absent_or_only_partly_there():
             checkpoint.load(
                 path, manifest, [checkpoint.Box(wanted, (259, 16), 0, torch.empty(259 * 16))]
             )
-
-
-def flip_a_bit(path, at):
-    content = bytearray(path.read_bytes())
-    content[at] ^= 1
-    path.write_bytes(content)
 
 
 DAMAGE = {

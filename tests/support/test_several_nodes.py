@@ -1,13 +1,16 @@
 """Ranks prove that they are one job, and no error from a shared disk costs anything."""
 
+import functools
 import os
-import random
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
 import checkpoint
 from harness import (
+    SCRATCH,
     TEXT,
     assert_same_run,
     calm,
@@ -15,6 +18,7 @@ from harness import (
     quick,
     run,
     saved,
+    soak,
     start,
     status,
 )
@@ -132,30 +136,52 @@ def watch(owner, name):
         named = [os.fspath(target)] if isinstance(target, os.PathLike | str) else []
         is_ours = not named or named[0].startswith((OUT, "/proc/self/fd/"))
         if is_ours and next(counter) == NUMBER:
+            print("<fired>", flush=True)
             raise OSError(ERRNO, os.strerror(ERRNO), *named)
     before(owner, name, call)
 for name in "stat listdir scandir open mkdir rename replace unlink rmdir fsync pwrite".split():
     watch(os, name)
 watch(builtins, "open"), watch(io, "open"), watch(fcntl, "flock")
-at_exit(lambda: print("calls", next(counter)))
+at_exit(lambda: print("<calls>", next(counter), flush=True))
 """
 SAVING = "--n-layer 1 --bitwise --save-every 1 --keep-last 1 --keep-every 2"
-N_CALLS = 330  # a launch below makes fewer
-CALLS = [(is_resumed, number) for is_resumed in (False, True) for number in range(N_CALLS)]
-SAMPLE = random.Random(0).sample(CALLS, 12)
+N_PARTS = 36  # each takes every 36th call
 
 
-@pytest.mark.parametrize(
-    ("is_resumed", "number"),
-    [call if call in SAMPLE else pytest.param(*call, marks=pytest.mark.soak) for call in CALLS],
-)
-def test_any_one_call_to_the_disk_may_fail(out, is_resumed, number):
-    """Of a start or a resume, three saves and their pruning."""
+def launch_with_fault(is_resumed, number):
+    """A start or a resume, with three saves and their pruning."""
+    out = Path(tempfile.mkdtemp(dir=SCRATCH), "out")
     if is_resumed:
         shutil.copytree(calm(0, SAVING, "--stop-after 3"), out)
     patch = f"OUT, NUMBER, ERRNO = {str(out)!r}, {number}, {(5, 13, 116)[number % 3]}{FAIL_ONE}"
-    job = start(0, out, SAVING, "" if is_resumed else "--stop-after 3", patch=patch).wait()
-    assert "Traceback" not in job.output and int(job.output.split("calls ")[1]) < N_CALLS
-    assert_same_run(run(0, out, SAVING), calm(0, SAVING))
-    assert {2, 4, 6} <= {*saved(out)} and not [*out.glob("checkpoints/damaged*")]
-    assert status(out) == ("finished", 6)
+    return out, start(0, out, SAVING, "" if is_resumed else "--stop-after 3", patch=patch).wait()
+
+
+@functools.cache
+def count_calls(is_resumed):
+    _, job = launch_with_fault(is_resumed, -1)
+    return int(job.succeeds().output.split("<calls> ")[1])
+
+
+def fail_each_call(is_resumed, parts):
+    numbers = [number for number in range(count_calls(is_resumed)) if number % N_PARTS in parts]
+    assert numbers
+    for number in numbers:
+        out, job = launch_with_fault(is_resumed, number)
+        assert "<fired>" in job.output and "Traceback" not in job.output, (number, job.output)
+        assert_same_run(run(0, out, SAVING), calm(0, SAVING))
+        assert {2, 4, 6} <= {*saved(out)} and not [*out.glob("checkpoints/damaged*")], number
+        assert status(out) == ("finished", 6)
+    print(f"{len(numbers)} of {count_calls(is_resumed)} calls")
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_sample_of_the_calls_to_the_disk_may_fail(is_resumed):
+    fail_each_call(is_resumed, [17])
+
+
+@soak
+@pytest.mark.parametrize("is_resumed", [False, True])
+@pytest.mark.parametrize("third", range(3))
+def test_any_one_call_to_the_disk_may_fail(is_resumed, third):
+    fail_each_call(is_resumed, range(third, N_PARTS, 3))
