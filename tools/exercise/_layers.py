@@ -239,7 +239,9 @@ def _visit(me: Group, chosen: Tensor, gates: Tensor, advice: str) -> int:
             "`receive` and then `send`, and on the way back the two change places."
         )
         raise
-    expect("The result", got, y[me.rank], _misrouted(me, seen, x, chosen) or advice)
+    if (gates == 1).all():  # or the answer may have multiplied the tokens' names by them
+        advice = _misrouted(me, seen, x, chosen) or advice
+    expect("The result", got, y[me.rank], advice)
     backward(got, dy[me.rank])
     advice = "Was it detached, or turned into a list, on the way?"
     expect("The gradient of x", my_x.grad, x.grad[me.rank], advice)
