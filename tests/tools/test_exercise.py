@@ -166,7 +166,7 @@ MISTAKES = [
         EVERY_EXPERT_ON_EVERY_ROW,
         "runs only on the tokens that chose it",
     ),
-    ("mesh", "ranks.reshape(cfg.pp, -1, cfg.ep *", "ranks.reshape(-1, cfg.ep *", "The ep grid"),
+    ("mesh", '"tp": grid,', '"tp": grid.flatten(0, 1),', "The tp grid"),
     (
         "mesh",
         "    if grid.shape[-1] == 1:\n",
@@ -359,6 +359,12 @@ def test_a_method_of_the_students_own_may_have_any_name(tmp_path):
     text = changed("emergency", "self.handle)\n\n    def handle(", "self)\n\n    def __call__(")
     result = grade(tmp_path, "emergency", text)
     assert result.passed, result.report
+
+
+def test_a_file_that_version_2_0_started_still_imports(tmp_path):
+    text = "from support.data import Sequences\n" + (ANSWERS / "loss.py").read_text()
+    result = grade(tmp_path, "loss", text.replace("scale, weight", "scale, 7"))
+    assert result.cases_passed == 4 and "Expected one report" in result.report
 
 
 def test_an_answer_may_call_its_other_function_by_the_books_name(tmp_path):

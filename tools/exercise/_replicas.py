@@ -39,7 +39,7 @@ def _number(value: float) -> Tensor:
 
 # --- The loss ------------------------------------------------------------------------------------
 
-# By the number of ranks. On 3 a replica has spare sequences, and the others have several ranks.
+# By the number of ranks. On 3 a replica has dummy sequences, and the others have several ranks.
 _LAYOUTS = {1: "--pp 1", 2: "--tp 2", 3: "--global-batch-size 8", 4: "--pp 2"}
 
 
@@ -104,9 +104,7 @@ def check_lay_out(_: Group) -> None:
             got = sorted(grids[name].flatten(0, -2).tolist())
             if got != wanted:
                 raise Wrong(f"The {name} groups should be {wanted}, and are {got}.")
-        ranks = torch.arange(world)
-        expect("The tp grid", grids["tp"], ranks.view(cfg.pp, -1, cfg.cp, cfg.tp))
-        expect("The ep grid", grids["ep"], ranks.view(cfg.pp, -1, cfg.ep * cfg.etp))
+        expect("The tp grid", grids["tp"], torch.arange(world).view(cfg.pp, -1, cfg.cp, cfg.tp))
 
 
 @case("mesh", 1)

@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from pathlib import Path
 
+from support import data, loader
 from tools.exercise._course import Exercise, parts_of
 from tools.exercise._judging import Wrong
 
@@ -52,6 +53,7 @@ def _move_members(theirs: type, ours: type) -> None:
 def put_in(exercise: Exercise, path: Path) -> None:
     for name in exercise.taken_out:  # first, so that the file cannot import them
         _replace(name, _taken_out(name))
+    vars(data)["Sequences"] = loader.Sequences  # where a loss.py that 2.0 started imports it from
     answer = sys.modules["answer"] = types.ModuleType("answer")
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(answer))
 
