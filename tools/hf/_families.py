@@ -134,8 +134,9 @@ def read_config(config: Json) -> ModelConfig:
     if rope["rope_type"] == "llama3":
         fields |= {field: rope[key] for field, key in _LLAMA_3_ROPE.items()}
     for field, value in fields.items():
-        if type(value) in (int, float) and value <= 0:
-            raise UsageError(f"config.json has {family.keys.get(field, field)} = {value}: fix it")
+        is_positive = isinstance(value, int | float) and value > 0
+        if not is_positive and not isinstance(value, bool | None):
+            raise UsageError(f"config.json has {family.keys.get(field, field)} = {value!r}: fix it")
     return _plain(ModelConfig(**fields))
 
 
