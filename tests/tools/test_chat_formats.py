@@ -5,6 +5,7 @@ import datetime
 import itertools
 import json
 import re
+import shutil
 
 import numpy as np
 import pyarrow
@@ -64,8 +65,10 @@ def read(tmp_path):
         (tmp_path / "bpe/chat_template.jinja").write_text(template, "utf-8")
         file = record
         if isinstance(record, dict):
-            (file := tmp_path / "a.jsonl").write_text(json.dumps(record))
-        out = prepare_here(tmp_path, [file, "--val-data", file], flags, out=f"{next(numbers)}")
+            file = tmp_path / "a.jsonl"
+            file.write_text(json.dumps(record))
+        copy = shutil.copy(file, tmp_path / f"b{file.suffix}")
+        out = prepare_here(tmp_path, [file, "--val-data", copy], flags, out=f"{next(numbers)}")
         shard = np.load(out / "train_00000.npy")
         if not shard.dtype.names:
             return bpe.decode(shard.tolist(), False)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import pydoc_data.topics
 import re
 import shutil
 import subprocess
@@ -529,8 +530,8 @@ def test_the_docs_recipe_teaches_smollm2_its_task_and_leaves_its_english(tmp_pat
     subprocess.run(["bash", "-ec", recipe], cwd=tmp_path, env=env, check=True)
 
     name, back = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "out-hf"
-    english = " ".join(re.sub(r"(?m)^[#|`].*", "", (ROOT / "docs/tour.md").read_text()).split())
-    tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(back).encode(english)[:2048]])
+    english = " ".join(pydoc_data.topics.topics["execmodel"].split())
+    tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(back).encode(english)])
     with torch.no_grad():
         losses = [load(x, dtype=torch.float32)(tokens, labels=tokens).loss for x in (name, back)]
     before, after = (loss.exp().item() for loss in losses)

@@ -192,6 +192,8 @@ def test_every_chat_template_is_used_and_exported(tmp_path):
         assert prepared(tmp_path, source, {"messages": TALK}) == built.encode(plain).ids
         record = {"messages": TALK, "tools": [{"name": "saw"}]}
         assert prepared(tmp_path, source, record) == built.encode(f"saw {plain}").ids
+    of_a_run = plan("--seq-len 64", ["--data", tmp_path / "ours-tokens"]).data.tokenizer
+    assert tokenizing.in_transformers(of_a_run).chat_template == templates
 
 
 def test_the_export_has_the_rules_that_the_data_was_split_by(tmp_path):
