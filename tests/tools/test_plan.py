@@ -11,8 +11,21 @@ import torch
 import checkpoint
 import model
 import support
-from harness import ROOT, TINY, Share, edited, n_parameters, planned, quick, start, tool, words
+from harness import (
+    ROOT,
+    TINY,
+    Share,
+    edited,
+    n_parameters,
+    planned,
+    quick,
+    start,
+    tool,
+    trainer,
+    words,
+)
 from tools import plan as planner
+from tools._common.tensor_counter import counting
 from tools.plan import _dry_run, _guess
 
 # With two experts and two choices the load is even, whatever the router does.
@@ -169,6 +182,17 @@ def test_an_edit_of_the_model_shows_in_the_plan(monkeypatch):
     assert more["optimizer"] == 8 * 2048 * 512 and more["activations"] > 2 * 4096 * (2048 + 512)
     flops = (after["floor_seconds"] - before["floor_seconds"]) * 989e12
     assert flops == pytest.approx(6 * 4096 * 2048 * 512, rel=1e-3)
+
+
+@quick
+def test_an_edited_head_is_planned_on_the_path_that_a_run_gives_it(monkeypatch):
+    flags = "--n-layer 1 --seq-len 64 --vocab-size 4099 --dtype float32"
+    unedited, logits = layout_of(TINY, flags)["peak_bytes"], model.Head.logits
+    monkeypatch.setattr(model.Head, "logits", lambda *args: 30 * (logits(*args) / 30).tanh())
+    with counting("cpu") as memory:
+        trainer(flags).step()
+    assert memory.peak > 1.5 * unedited
+    assert layout_of(TINY, flags)["peak_bytes"] == pytest.approx(memory.peak, rel=0.03)
 
 
 def test_a_new_schedule_shows_in_the_plan_as_it_runs(tmp_path):

@@ -115,7 +115,7 @@ def first_words(error: BaseException) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def json_object(content: bytes, name: str) -> dict[str, Any]:
+def json_object(content: bytes, name: str) -> checkpoint.Json:
     try:
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:

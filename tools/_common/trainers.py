@@ -5,10 +5,11 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch.distributed.elastic.multiprocessing.errors import record
 
+import checkpoint
 import parallel
 import train
 from support import hardware, parents, rendezvous
@@ -18,7 +19,7 @@ from support.flags import parse_flags
 from support.settings import Plan, resolve
 from tools._common import cli, launcher
 
-Settings = dict[str, Any]  # some of Config's fields, as `parse_flags` gives them
+Settings = checkpoint.Json  # some of Config's fields, as `parse_flags` gives them
 
 
 def new_trainer(plan: Plan, mesh: parallel.Mesh) -> train.Trainer:

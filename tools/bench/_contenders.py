@@ -7,10 +7,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from checkpoint import Json
 from support.errors import RunError
 
 _ROOT = Path(__file__).parents[2]
@@ -20,7 +21,7 @@ _NANOGPT_AUTOCAST = """
 before, after = open("train.py").read().split("nullcontext() if device_type == 'cpu' else ")
 exec(before + after)
 """
-Result = dict[str, Any]  # "seconds", and other figures. It goes into --json
+Result = Json  # "seconds", and other figures
 
 
 def launch(ranks: int, words: list[str], cwd: Path = _ROOT) -> list[tuple[float, str]]:

@@ -19,7 +19,9 @@ import torch
 
 import parallel
 import train
-from model import ModelConfig
+from checkpoint import Ranks
+from model import ModelConfig, Transformer
+from support import fast_paths
 from support.communicators import groups_of_a_step
 from support.config import Config
 from support.corpus import Corpus
@@ -82,6 +84,18 @@ def _no_data(cfg: Config, shape: ModelConfig) -> Data:
     zeros = np.zeros(cfg.seq_len + 1, "u1")
     nothing = Tokens([Source(Path(), zeros.dtype, len(zeros), content=zeros)], cfg.seq_len)
     return _NoData([Corpus("", Fraction(1), nothing, nothing)], UNKNOWN, False, shape.vocab_size)
+
+
+def _has_fast_head(shape: ModelConfig) -> bool:
+    """A run takes the head's fast path only if that gives the head's own values, and the plain one
+    needs far more memory. Meta tensors have no values, so a small head on the CPU is asked."""
+    small = dataclasses.replace(shape, n_layer=0, vocab_size=min(shape.vocab_size, 1024))
+    try:
+        net = Transformer(small, seq_len=8)
+    except Exception:  # an edit may need the real sizes, so count the worse case
+        return False
+    fast_paths.install(net, False, Ranks())
+    return "stats" in vars(net.layers[-1])
 
 
 def most_alive(cfg: Config, n_micro: int, stage: int) -> float:
@@ -165,8 +179,11 @@ def _rehearse(
     data = _no_data(cfg, shape)
 
     outline(shape, cfg.seq_len)  # now, as its tensors are no rank's
+    has_fast_head = _has_fast_head(shape)
     with counting(META, kind=Counters) as counters:
         trainer = train.Trainer(cfg, shape, data, mesh)
+        if not has_fast_head:
+            vars(trainer.model.layers[-1]).pop("stats", None)
         at_rest = _at_rest(trainer)
         saved = sum(box.data.nbytes for box in trainer.boxes())
         for bucket in trainer.data_parallel.buckets:

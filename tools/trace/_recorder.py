@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import train
-from parallel import Action
+from parallel import Action, Phase
 from tools._common import collectives, tensor_counter
 
 _CLOCK_ROUNDS = 25
@@ -23,7 +23,7 @@ Mark = Any  # what is noted of a moment: a time, a GPU's event, or the memory's 
 class Span:
     """Passes hold layers, and anything may hold the start of a call or the wait for one."""
 
-    kind: str  # "F", "B", "W", "data", "update"; "layer"; "start", "wait"
+    kind: str  # "F", "B", "W" or a `Phase`; "layer"; "start" or "wait"
     start: float  # seconds; until `Step.timed`, the number of a mark
     stop: float
     action: Action | None = None  # of a pass
@@ -92,10 +92,10 @@ class _Recorder:
                 spans.enter_context(self.span(what.kind, action=what))
             elif isinstance(what, nn.Module):
                 spans.enter_context(self.span("layer", layer=self._names[what]))
-            elif isinstance(what, str):
+            elif isinstance(what, Phase):
                 spans.enter_context(self.span(what))
             yield
-        if what == "update":
+        if what is Phase.UPDATE:
             self.mark()
             self.steps.append(Step())
             self.mark()

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from parallel import Phase
 from tools._common.collectives import Op
 from tools.trace._recorder import Span, Step
 
-PASSES = ("F", "B", "W", "data", "update")
+PASSES = ("F", "B", "W", *Phase)
 
 
 class Rank(NamedTuple):

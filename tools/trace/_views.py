@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from parallel import Phase
 from tools._common.tensor_counter import in_units
 from tools.trace._recorder import Span
 from tools.trace._timeline import PASSES, Call, Timeline
@@ -59,10 +60,10 @@ def _span_at(spans: list[Span], moment: float) -> Span | None:
 def _labelled(cells: str, span: Span) -> str:
     """A pass's cells, with its name where it first computes. If that does not fit, its letter."""
     computing = cells.lstrip(".")
-    if not computing or span.kind == "data":
+    if not computing or span.kind == Phase.DATA:
         return cells
     label = _name(span)
-    if span.kind == "update" or len(label) > len(computing):
+    if span.kind == Phase.UPDATE or len(label) > len(computing):
         label = label[0].upper()
     return cells.removesuffix(computing) + label + computing[len(label) :]
 

@@ -86,7 +86,7 @@ def _copying_grads(trainer: train.Trainer) -> Iterator[list[Piece]]:
 
     @contextlib.contextmanager
     def observe(what: object, _: object) -> Iterator[None]:
-        if what == "update":
+        if what is parallel.Phase.UPDATE:
             grads.extend(_copies((share.shard.name, share.start, share.grad) for share in shares))
         yield
 
