@@ -5,11 +5,9 @@ token, and copies the tokenizer's files into each checkpoint for the tools that 
 """
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from checkpoint import read_bytes
-
-Json = dict[str, Any]
+from checkpoint import Json, read_bytes
 
 # Two tokenizers are the same to a model if these agree. The digest is that of the vocabulary.
 _IDENTITY = ("kind", "alphabet", "digest")

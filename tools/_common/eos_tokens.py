@@ -5,7 +5,8 @@ the training data ended its documents or chat turns with another token. That lea
 declared too.
 """
 
-from support.tokenizer import Json, Tokenizer
+from checkpoint import Json
+from support.tokenizer import Tokenizer
 from tools._common import tokenizing
 
 Declared = int | list[int] | None

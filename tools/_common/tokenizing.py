@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import checkpoint
+from checkpoint import Json
 from support.errors import UsageError
-from support.tokenizer import Json, Tokenizer
+from support.tokenizer import Tokenizer
 from tools._common.cli import fetch, first_words, json_object, need
 
 if TYPE_CHECKING:

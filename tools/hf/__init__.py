@@ -8,10 +8,11 @@ from typing import NoReturn
 import torch
 
 import checkpoint
+from checkpoint import Json
 from model import ModelConfig
 from support.manifests import longest_context
 from support.probe import SOURCE, probe
-from support.tokenizer import UNKNOWN, Json, Tokenizer
+from support.tokenizer import UNKNOWN, Tokenizer
 from tools._common import cli, loading, tokenizing
 from tools._common.eos_tokens import EosTokens
 from tools._common.tokenizing import GENERATION

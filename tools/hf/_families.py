@@ -4,9 +4,9 @@ import copy
 import dataclasses
 from typing import TYPE_CHECKING, NamedTuple
 
+from checkpoint import Json
 from model import ModelConfig
 from support.errors import UsageError
-from support.tokenizer import Json
 from tools._common import cli
 
 if TYPE_CHECKING:

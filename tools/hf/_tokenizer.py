@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from checkpoint import Json
 from support.errors import UsageError
-from support.tokenizer import Json, Tokenizer
+from support.tokenizer import Tokenizer
 from tools._common import cli, tokenizing
 from tools._common.tokenizing import CONFIG, GENERIC_CLASS, OLD_CONFIG, RULES
 

@@ -8,7 +8,7 @@ import itertools
 import json
 from typing import Any, NamedTuple
 
-from support.tokenizer import Json
+from checkpoint import Json
 
 Message = Json
 

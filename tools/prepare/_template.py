@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from support.tokenizer import Json
+from checkpoint import Json
 from tools._common.cli import first_words
 from tools.prepare._conversations import BadRecord, Message, decoded
 from tools.prepare._documents import whole_characters
