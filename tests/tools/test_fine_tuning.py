@@ -133,15 +133,16 @@ def test_a_weight_that_a_resume_unfreezes_takes_adams_first_step(out):
 
 
 @quick
-@pytest.mark.parametrize("flags", ["", "--recompute"])
-def test_a_report_from_the_heads_logits_is_refused(monkeypatch, flags):
+@pytest.mark.parametrize("flags", ["", "--recompute", "--vocab-size 131072 --micro-batch-size 8"])
+def test_a_report_from_the_heads_logits_counts_each_token_once(monkeypatch, flags):
+    """The large vocabulary has its logits in blocks, which the backward pass computes again."""
+
     def logits(head, x, batch, plain=model.Head.logits):
         batch.log("one", torch.ones(x.shape[:2]))
         return plain(head, x, batch)
 
     monkeypatch.setattr(model.Head, "logits", logits)
-    with pytest.raises(ValueError, match=r"Head\.forward"):
-        trainer(flags).step()
+    assert trainer(flags).step()["one"] == pytest.approx(1)
 
 
 def test_the_docs_sliding_window_keeps_conversations_apart(tmp_path):
