@@ -28,7 +28,10 @@ from tools.exercise._judging import Case, Figure, Wrong, expect_all_waited, stat
 
 _PATIENCE = 2.5  # seconds in which all ranks wait for each other
 _MOST_CPU = 8  # seconds for which a rank may compute in one case
-_RULE = "Under NCCL's rules a call blocks until it is matched, so no rank may skip one."
+_RULE = (
+    "Under NCCL's rules a call blocks until its partners make the matching one.\n"
+    "So no rank may skip one, and two ranks may not both send first."
+)
 
 # --- On a rank -----------------------------------------------------------------------------------
 
