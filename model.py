@@ -695,9 +695,9 @@ class _Recomputed(torch.autograd.Function):
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """softmax(q k' / sqrt(head_dim) + mask) v, for (B, heads, n, head_dim) queries that are the
     last n of m positions. Each branch avoids a slow kernel, or one that stores n x m numbers."""
-    if q.is_cpu and q.dtype == torch.bfloat16:  # a CPU's kernel is faster in float32
+    if q.is_cpu and q.dtype == torch.bfloat16:
         with torch.autocast("cpu", enabled=False):
-            return causal_attention(q.float(), k.float(), v.float()).to(q.dtype)
+            return _attention_in_cpu_bfloat16(q, k, v)
     n, m = q.shape[2], k.shape[2]
     group = q.shape[1] // k.shape[1]  # of query heads, for each key head
     if group > 1 and q.dtype == torch.float32 and not q.is_cpu:  # no fused kernel has groups there
@@ -712,6 +712,41 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     # it moved left, so the rows can be overlapping views of one vector.
     mask = F.pad(q.new_zeros(m), (0, n - 1), value=-math.inf).unfold(0, m, 1)
     return attend(q.flip(2), k, v, mask).flip(2)
+
+
+def _attention_in_cpu_bfloat16(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A CPU's fused kernel is slower in bfloat16 than in float32, while its matmuls are faster. But
+    those keep n x m numbers and cache a kernel for each size, so they get short, round lengths."""
+    n, m = q.shape[2], k.shape[2]
+    if m > 512 or n % 64:
+        return causal_attention(q.float(), k.float(), v.float()).to(q.dtype)
+    k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for t in (k, v))
+    results = []
+    stop = m - n
+    for queries in q.split(128, dim=2):
+        stop += queries.shape[2]  # these queries see no later key
+        results.append(_AttentionFormula.apply(queries, k[:, :, :stop], v[:, :, :stop]))
+    return torch.cat(results, dim=2)
+
+
+class _AttentionFormula(torch.autograd.Function):
+    """Attention as it is written. The scores need float32, and the other five matmuls do not."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        n, m = q.shape[2], k.shape[2]
+        ctx.scale = q.shape[3] ** -0.5
+        scores = (q.float() * ctx.scale) @ k.float().mT  # (B, heads, n, m)
+        scores += scores.new_full((n, m), -math.inf).triu(m - n + 1)  # hide the future
+        probs = scores.softmax(-1).to(q.dtype)
+        ctx.save_for_backward(q, k, v, probs)
+        return probs @ v
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple:
+        q, k, v, probs = ctx.saved_tensors
+        d_scores = torch._softmax_backward_data(dy @ v.mT, probs, -1, probs.dtype)
+        return d_scores @ k * ctx.scale, d_scores.mT @ q * ctx.scale, probs.mT @ dy
 
 
 def _lower_right_mask(n: int, m: int) -> Tensor:

@@ -42,6 +42,7 @@ from support.data import Data
 from support.digest import digest
 from support.errors import RunError, UsageError, run_and_exit
 from support.gathered_weights import GatheredWeights
+from support.gpu_memory import too_small
 from support.launch import Launch, start_launch
 from support.loader import Loader, Sequences
 from support.optimizers import Optimizer, learning_rate
@@ -78,8 +79,11 @@ def train(argv: Sequence[str]) -> int:
             after_commit=launch.pruner.after_commit,
         )
 
+        out_of_memory = too_small(cfg, shape)  # an error that names a micro-batch size that fits
         try:
             loop(trainer, checkpointer, launch, emergency)
+        except torch.OutOfMemoryError:
+            raise out_of_memory from None
         except UsageError:  # bad data, which all ranks met together, between two updates
             checkpointer.emergency_save(state, *contents(trainer, launch))
             raise
@@ -180,9 +184,6 @@ class Trainer:
         dtype = getattr(torch, cfg.dtype)
         self.model = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
         edit_checks.match_one_process(self.model)
-        self.plain_paths = fast_paths.install(self.model, cfg.compile, self.ranks)
-        if cfg.compile:
-            compiling.compile_layers(self.model, cfg, data.packed)
 
         # A bucket is one flat buffer of a layer's weights and gradients, and a rank's share is the
         # part that it updates: in one process, all of it. --bitwise has a bucket with exact sums.
@@ -194,6 +195,13 @@ class Trainer:
         self.pipeline = parallel.Pipeline(self.model.chunks, mesh, dp, schedule, cfg.recompute)
         # This only watches the layers, and turns some mistakes of an edit into errors.
         self.pipeline.observers.append(GatheredWeights(self.model, dp).observe)
+
+        # Speed. Some of the layers' methods give way to faster ones that compute the same.
+        fast = fast_paths.FastPaths(self.model, cfg, data.packed, self.ranks)
+        self.pipeline.observers.append(fast.observe)
+        self.plain_paths = fast.refused
+        if cfg.compile:
+            compiling.compile_layers(self.model, cfg, data.packed and not fast.packs_documents)
 
     def step(self) -> Json:
         """One update. Returns its metrics, which are the same on every rank."""

@@ -48,6 +48,7 @@ class ExactBucket(parallel.Bucket):
     ) -> None:
         super().__init__(shards, dtype, zero3)
         self._max_terms = max_terms
+        self._extremes: list[Tensor] = []  # of each term since the last sum
         self.grads = self.grads.to(torch.float64)
         self._sums = self.grads[0 if zero3 else self.sharers.rank]
         self._rounded = self._sums.to(self.my_weights.dtype)
@@ -67,13 +68,22 @@ class ExactBucket(parallel.Bucket):
         self.my_grads = self._sums
 
     def add(self, shard: parallel.Shard, term: Tensor) -> None:
+        multiples = term.contiguous().mul_(2.0**40).round_()  # no dtype loses more than that
+        self._extremes += multiples.aminmax()
+        super().add(shard, multiples)
+
+    def _add_into(self, parts: Tensor, shard: parallel.Shard, term: Tensor) -> None:
+        parts.view(-1)[self._places[shard]].view(term.shape).add_(term, alpha=2.0**-40)
+
+    def start_sum_over_sharers(self) -> None:
         """A term that could take the sum out of the exact range makes it NaN, and so every layout
         skips that step, and says so."""
-        multiples = term.contiguous().mul_(2.0**40).round_()  # no dtype loses more than that
-        lowest, highest = multiples.aminmax()
-        fits = torch.maximum(-lowest, highest).double() < 2.0**53 / self._max_terms
-        multiples.view(-1)[:1].masked_fill_(~fits, math.nan)
-        super().add(shard, multiples.mul_(2.0**-40))
+        if self._extremes:
+            largest = torch.stack(self._extremes).abs().max().double()
+            fits = largest < 2.0**53 / self._max_terms
+            self.grads.view(-1)[:1].masked_fill_(~fits, math.nan)
+            self._extremes.clear()
+        super().start_sum_over_sharers()
 
     def finish_sum(self) -> None:
         super().finish_sum()
@@ -93,13 +103,15 @@ class ExactBucket(parallel.Bucket):
 def exact_pieces(x: Tensor) -> Tensor:
     """For the loss and the norm, which have no fixed range: (...) -> (6, ...) pieces that add up to
     x. Each has 20 bits of it, so up to 2^33 of the same piece add up exactly."""
-    pieces = []
-    rest = x.double()
-    for exponent in range(40, -61, -20):
-        piece = (rest / 2.0**exponent).round() * 2.0**exponent
-        pieces.append(piece)
-        rest = rest - piece
-    return torch.stack(pieces)
+    units = _units(x.device).view(-1, *[1] * x.ndim)
+    rounded = (x / units).round_().mul_(units)  # x, ever more finely
+    return torch.cat([rounded[:1], rounded.diff(dim=0)])
+
+
+@functools.cache
+def _units(device: torch.device) -> Tensor:
+    units = [2.0**exponent for exponent in range(40, -61, -20)]
+    return torch.tensor(units, dtype=torch.float64, device=device)
 
 
 def add_up_exactly(parts: dict[str, Tensor], all_reduce: Callable) -> dict[str, Tensor]:

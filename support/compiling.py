@@ -1,14 +1,23 @@
 """--compile: which parts of the model torch.compile gets."""
 
+import functools
 import os
 import shutil
 import sys
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
+import torch
+from torch import nn
+
+import parallel
 from model import Block, Transformer
+from support import fast_paths
 from support.config import Config
 from support.errors import UsageError
+from support.head_blocks import HeadInBlocks
+from support.packed_attention import Documents
 
 
 def check_compiler(cfg: Config) -> None:
@@ -26,21 +35,47 @@ def check_compiler(cfg: Config) -> None:
         raise UsageError("--compile finds no Python.h: install python3-dev, or use --no-compile")
 
 
-def compile_layers(net: Transformer, cfg: Config, packed: bool) -> None:
-    """Compile each block that is one static graph as a whole; they use the same compilation. Our
-    collectives, postponed gradients and the varying sizes of documents and of experts' batches
-    would break the graph, and there only the element-wise functions are compiled."""
+def compile_layers(net: Transformer, cfg: Config, shapes_vary: bool) -> None:
+    """Compile each block as a whole, or in the pieces between its collectives and its postponed
+    matmuls. Where the `shapes_vary` inside attention, as with documents on the plain path, only
+    the element-wise functions are compiled. So it is inside experts on the plain path."""
     import torch._dynamo  # takes a second, so only on demand
 
-    torch._dynamo.config.recompile_limit = 64  # training or not, and the experts' sizes
-    is_static = cfg.tp == cfg.cp == 1 and not (cfg.has_weight_passes() or cfg.bitwise or packed)
+    # For training and evaluation, for dummies, and for each layer that reports under its own name.
+    torch._dynamo.config.recompile_limit = 64 + 4 * cfg.n_layer
+    torch._dynamo.config.accumulated_recompile_limit = 256 + 4 * cfg.n_layer
+    _end_graphs_at_side_effects()
+
+    # On a CPU larger graphs would gain little, and would change the bits of existing runs.
+    in_blocks = not shapes_vary and (fast_paths.is_gpu(cfg) or not cfg.bitwise)
     # A norm, attention and a SwiGLU are known by their methods, as an edit may rename the classes.
     for module in list(net.modules()):
         is_norm = hasattr(module, "normalize")
         is_attention = hasattr(module, "rotate")
-        is_dense_block = isinstance(module, Block) and hasattr(module.ffn, "activation")
-        if is_norm or (is_static and (is_dense_block or is_attention)):
+        is_static_block = isinstance(module, Block) and _has_static_shapes(module.ffn)
+        if is_norm or (in_blocks and (is_static_block or is_attention)):
             module.compile()
         for name in "rotate", "activation", "dropout", "stats":
-            if hasattr(type(module), name) and name not in vars(module):  # or it has a fast path
+            method = getattr(module, name, None)
+            if isinstance(method, HeadInBlocks):
+                method.compile()
+            elif hasattr(type(module), name):
                 setattr(module, name, torch.compile(getattr(module, name)))
+
+
+def _has_static_shapes(ffn: nn.Module) -> bool:
+    """A dense one has, and so have experts whose `visit` is the fast one."""
+    return hasattr(ffn, "activation") or "visit" in vars(ffn)
+
+
+@functools.cache  # once in a process
+def _end_graphs_at_side_effects() -> None:
+    """A graph ends where one of these is called, and the next one begins after it. The book cannot
+    say so itself, as `torch.compiler.disable` would import the compiler in every run."""
+    for name in "_Collective", "_SplitBackward":
+        function = getattr(parallel, name)
+        apply = torch.compiler.disable(function.apply)
+        outside = SimpleNamespace(apply=apply, forward=function.forward, backward=function.backward)
+        setattr(parallel, name, outside)
+    for name in "__len__", "__getitem__":  # for an edit that reads the lists
+        setattr(Documents, name, torch.compiler.disable(getattr(Documents, name)))

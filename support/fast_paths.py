@@ -1,13 +1,15 @@
-"""Faster equivalents of some of the layers' methods, and the check that lets a run use them.
+"""Which of the layers' methods a run replaces by a faster equivalent.
 
 People edit those methods. So at start-up each equivalent is compared with the method that it would
-replace, forward and backward, on the run's own device. Where it differs or fails on any rank, all
-ranks keep the method.
+replace, in every module that has it, and on the run's own device. Where it differs or fails on any
+rank, all ranks keep the method.
 """
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,88 +17,249 @@ from torch import Tensor, nn
 import model
 import parallel
 from checkpoint import Ranks
-from support import head_blocks
+from support import joined_matmuls, packed_attention
+from support.comparing import agree, random
+from support.config import Config
+from support.head_blocks import HeadInBlocks
+from support.packed_attention import Documents
 
-# Of the largest error, against the largest value.
-_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 5e-2}
+Module = Any  # it is known by its attributes, as an edit may rename its class
 
 
-@contextlib.contextmanager
-def _random_state(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """The module has random weights and buffers meanwhile. Its own are not there yet, or may hide
-    an edit, as the zeros of a new bias would."""
-    tensors = [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
-    originals = [x.data for x in tensors]
-    for x in tensors:
-        is_matrix = hasattr(x, "shard") and x.shard.only_in_matmuls
-        scale = x.shape[-1] ** -0.5 if x.ndim > 1 else 1.0
-        x.data = _random(x.shape, dtype if is_matrix else x.dtype, x.device).mul_(scale)
-    try:
+class Path(NamedTuple):
+    name: str  # of the class and the method
+    sign: str  # an attribute that only modules of that class have
+    build: Callable[[Module, Any], Callable]  # the equivalent, from a module and its joined weights
+    agrees: Callable[..., bool]  # takes a module, its method, the equivalent and the model
+    weights: Callable[[Module], list[Tensor]] = lambda _: []  # those that are to be joined
+
+    @property
+    def method(self) -> str:
+        return self.name.split(".")[1]
+
+
+def is_gpu(cfg: Config) -> bool:
+    """Most paths save only launches, which cost a CPU nothing."""
+    return cfg.device == "cuda"
+
+
+def _suitable(cfg: Config, packed: bool) -> list[Path]:
+    paths = []
+    if cfg.vocab_size > 512:  # or the logits are no larger than other activations
+        paths.append(_HEAD)
+    if not is_gpu(cfg):
+        return paths
+    paths += [_QKV, _GATE_AND_UP]
+    # The other kernels are for bfloat16 only, and nobody has shown that their bits repeat.
+    if cfg.dtype != "bfloat16" or cfg.bitwise:
+        return paths
+    if packed and cfg.cp == 1:
+        paths.append(_DOCUMENTS)
+    if cfg.n_expert and cfg.ep * cfg.etp == 1:
+        paths.append(_ALL_EXPERTS)
+    elif cfg.n_expert:
+        paths.append(_MY_EXPERTS)
+    return paths
+
+
+class FastPaths:
+    """Gives a model whose weights are in buckets the paths that suit it. `observe` is for its
+    pipeline, and `refused` names those that it could not take."""
+
+    def __init__(self, net: model.Transformer, cfg: Config, packed: bool, ranks: Ranks) -> None:
+        self._joined: list[tuple[Module, str, Callable, Sequence[Tensor]]] = []
+        self.refused: list[str] = []
+        self.packs_documents = False
+        for path in _suitable(cfg, packed):
+            modules = [
+                x for x in net.modules() if hasattr(x, path.sign) and hasattr(x, path.method)
+            ]
+            equivalents = None
+            with contextlib.suppress(Exception):  # an edit may need more than the check gives it
+                equivalents = [_checked(path, module, net) for module in modules]
+            is_refused = equivalents is None or None in equivalents
+            if any(ranks.vote(is_refused)):
+                self.refused.append(path.name)
+                continue
+            for module, fast in zip(modules, equivalents or [], strict=True):
+                plain = getattr(module, path.method)
+                self._joined.append((module, path.method, plain, path.weights(module)))
+                vars(module)[path.method] = fast
+            self.packs_documents |= path.method == "attend"
+
+        # cuDNN plans anew for each shape, so it is not for documents of all lengths.
+        has_cudnn = net.setup.mesh.device.type == "cuda" and cfg.dtype == "bfloat16"
+        if has_cudnn and not (packed or cfg.bitwise):
+            is_refused = any(ranks.vote(not _cudnn_agrees(net)))
+            torch.backends.cuda.enable_cudnn_sdp(not is_refused)
+            if is_refused:
+                self.refused.append("cuDNN's attention")
+
+    @contextlib.contextmanager
+    def observe(self, what: object, batch: Any) -> Iterator[None]:
+        if what is parallel.Phase.DATA:  # a weight may have been frozen since the last step
+            for module, method, plain, weights in self._joined:
+                if not _learn_as_one(weights):
+                    vars(module)[method] = plain
+        if self.packs_documents and batch and not isinstance(batch.document_starts, Documents):
+            batch.document_starts = Documents(batch)
         yield
-    finally:
-        for x, original in zip(tensors, originals, strict=True):
-            x.data = original
 
 
-def _random(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    generator = torch.Generator(device).manual_seed(sum(shape))
-    return torch.randn(tuple(shape), generator=generator, dtype=dtype, device=device)
+def _learn_as_one(weights: Sequence[Any]) -> bool:
+    """Joined weights get their gradients together, and past any hook of their own."""
+    return all(x.requires_grad != x.shard.bucket.frozen and not x._backward_hooks for x in weights)
 
 
-def _results(module: nn.Module, function: Callable, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The function's output, and the gradients of its inputs and of the module's weights."""
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    y = function(*leaves)
-    parallel.BackwardFrom.apply(y, _random(y.shape, y.dtype, y.device)).backward()
-    grads = [x.grad for x in (*leaves, *module.parameters()) if x.grad is not None]
-    module.zero_grad()
-    return [y.detach(), *grads]
+def _checked(path: Path, module: Module, net: model.Transformer) -> Callable | None:
+    """The equivalent of the module's method, if it is one."""
+    weights = path.weights(module)
+    fast = path.build(module, joined_matmuls.join(weights) if weights else None)
+    plain = getattr(module, path.method)
+    if len(inspect.signature(plain).parameters) != len(inspect.signature(fast).parameters):
+        return None
+
+    def on_random_weights(*args: object) -> object:
+        weights = path.weights(module)
+        return path.build(module, torch.cat(weights) if weights else None)(*args)
+
+    if net.setup.mesh.device.type == "meta":  # the planner's, which has no values to compare
+        return fast
+    return fast if path.agrees(module, plain, on_random_weights, net) else None
 
 
-def _agree(module: nn.Module, plain: Callable, fast: Callable, *inputs: Tensor) -> bool:
-    dtype = inputs[0].dtype
-    with _random_state(module, dtype), torch.enable_grad():
-        wanted = _results(module, plain, inputs)
-        found = _results(module, fast, inputs)
-    if [x.shape for x in found] != [x.shape for x in wanted]:
-        return False
-    for ours, theirs in zip(found, wanted, strict=True):
-        error = ours.sub(theirs).abs_().max()
-        if not error <= _TOLERANCE[dtype] * theirs.abs().max() < torch.inf:
-            return False
-    return True
+# --- What each path is compared on ---------------------------------------------------------------
 
 
-def _head_is_plain(head: model.Head, net: model.Transformer) -> bool:
-    setup = head.setup
-    windows = torch.arange(net.seq_len + 1, device=setup.mesh.device)[None] % setup.cfg.vocab_size
-    batch = net.batch(windows, windows[:, 1:] >= 0)
-    assert batch.targets is not None
-    batch.tokens = batch.tokens[:, :8]
-    batch.targets = batch.targets[:, :8]
-    x = _random([*batch.tokens.shape, setup.cfg.n_embd], setup.master, setup.mesh.device)
-
-    # The statistics of many logits would hide an edit of a few, and small logits a cap.
-    logits = functools.partial(head.logits, batch=batch)
-    if not _agree(head, logits, lambda x: x @ head.table.T, 100 * x):
-        return False
-    plain = functools.partial(head.stats, batch=batch)
-    fast = functools.partial(head_blocks.HeadInBlocks(head), batch=batch)
-    return _agree(head, plain, fast, x.to(setup.dtype)) and not batch.entries
+def _dtypes(net: model.Transformer) -> set[torch.dtype]:
+    return {net.setup.master, net.setup.dtype}
 
 
-def install(net: model.Transformer, compiled: bool, ranks: Ranks) -> list[str]:
-    """Give the model the fast paths that suit it. Returns those that it could not take."""
+def _batch(net: model.Transformer, n_positions: int | None = None) -> model.Batch:
+    """Two sequences. A method that uses `carry` or reports a number fails on them."""
     device = net.setup.mesh.device
-    if net.cfg.vocab_size <= 512:  # its logits are no larger than other activations
-        return []
-    heads = [layer for layer in net.layers if isinstance(layer, model.Head)]
-    try:
-        is_same = device.type == "meta" or all(_head_is_plain(head, net) for head in heads)
-    except Exception:  # an edit may need more than this check gives it
-        is_same = False
-    if any(ranks.vote(not is_same)):
-        return ["Head.stats"]
-    for head in heads:
-        vars(head)["stats"] = head_blocks.HeadInBlocks(head, compiled)
-    return []
+    tokens = model.hash32(torch.arange(2 * (net.seq_len + 1), device=device)) % net.cfg.vocab_size
+    windows = tokens.view(2, -1)
+    batch: Any = net.batch(windows, windows[:, 1:] >= 0)
+    batch.tokens = batch.tokens[:, :n_positions]
+    batch.targets = batch.targets[:, :n_positions]
+    batch.noise = model.hash32(batch.tokens) if net.setup.dropout else None
+    batch.carry = None
+    batch.entries = None
+    return batch
+
+
+def _activations(net: model.Transformer, *shape: int) -> Tensor:
+    return random([*shape, net.cfg.n_embd], net.setup.mesh.device)
+
+
+def _stats_agree(head: Module, plain: Callable, fast: Callable, net: model.Transformer) -> bool:
+    batch = _batch(net, n_positions=4)
+    args = _activations(net, *batch.tokens.shape), batch
+    # The statistics of many logits would hide an edit of a few.
+    if not agree(head, head.logits, lambda x, _: x @ head.table.T, args, net.setup.master):
+        return False
+    return all(agree(head, plain, fast, args, dtype) for dtype in _dtypes(net))
+
+
+def _products_agree(
+    module: Module, plain: Callable, fast: Callable, net: model.Transformer
+) -> bool:
+    args = [_activations(net, 2, 64)]
+    return all(agree(module, plain, fast, args, dtype) for dtype in _dtypes(net))
+
+
+def _heads(net: model.Transformer, n_sequences: int) -> list[Tensor]:
+    """q, k and v, of the full length, which any sliding window is shorter than."""
+    cfg, mesh = net.cfg, net.setup.mesh
+    heads = []
+    for seed, n_heads in enumerate([cfg.n_head, cfg.n_kv_head, cfg.n_kv_head]):
+        shape = n_sequences, net.seq_len, n_heads // mesh.tp.size, cfg.head_dim
+        heads.append(random(shape, mesh.device, seed).transpose(1, 2))
+    return heads
+
+
+def _attends_agree(module: Module, plain: Callable, fast: Callable, net: model.Transformer) -> bool:
+    batch = _batch(net)
+    batch.document_starts = [[], sorted({1, net.seq_len // 3, net.seq_len - 1})]
+    batch.document_starts = Documents(batch)
+    args = *_heads(net, n_sequences=2), batch
+    is_unedited = agree(module, plain, packed_attention.reference, args, torch.float32)
+    return is_unedited and agree(module, plain, fast, args, torch.bfloat16)
+
+
+def _cudnn_agrees(net: model.Transformer) -> bool:
+    def attend(may_use_cudnn: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        torch.backends.cuda.enable_cudnn_sdp(may_use_cudnn)  # torch prefers it where it is faster
+        return model.causal_attention(q, k, v)
+
+    plain = functools.partial(attend, False)
+    fast = functools.partial(attend, True)
+    with contextlib.suppress(Exception):
+        return agree(nn.Module(), plain, fast, _heads(net, n_sequences=1), torch.bfloat16)
+    return False
+
+
+def _experts_agree(
+    moe: Module, plain: Callable, fast: Callable, net: model.Transformer, examples: list[tuple]
+) -> bool:
+    device = net.setup.mesh.device
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] not in (9, 10):
+        return False  # there grouped_mm is a loop, which waits for the GPU each time
+    return all(agree(moe, plain, fast, args, dtype) for args in examples for dtype in _dtypes(net))
+
+
+def _visits_agree(moe: Module, plain: Callable, fast: Callable, net: model.Transformer) -> bool:
+    """With tokens for every expert, and with all of them for one."""
+    device = net.setup.mesh.device
+    x = _activations(net, 3 * len(moe.experts) + 64)
+    gates = random([len(x), net.cfg.moe_top_k], device)
+    spread = torch.arange(gates.numel(), device=device).view(gates.shape) % len(moe.experts)
+    return _experts_agree(moe, plain, fast, net, [(x, spread, gates), (x, 0 * spread, gates)])
+
+
+def _runs_agree(moe: Module, plain: Callable, fast: Callable, net: model.Transformer) -> bool:
+    """The same two cases, from two senders."""
+    n = len(moe.experts)
+    x = _activations(net, 10 * n)
+    spread = [[3] * n, [7] * n]
+    crowded = [[10 * n] + [0] * (n - 1), [0] * n]
+    examples = [(moe.experts, x, counts) for counts in (spread, crowded)]
+    return _experts_agree(moe, plain, fast, net, examples)
+
+
+# --- The paths -----------------------------------------------------------------------------------
+
+
+def _one_matmul(name: str, sign: str, matrices: list[str]) -> Path:
+    def weights(module: Module) -> list[Tensor]:
+        return [getattr(module, matrix) for matrix in matrices]
+
+    def build(module: Module, joined: Tensor) -> Callable:
+        return functools.partial(joined_matmuls.project, list(map(len, weights(module))), joined)
+
+    return Path(name, sign, build, _products_agree, weights)
+
+
+def _of_experts(moe: Module) -> list[Tensor]:
+    return [weight for expert in moe.experts for weight in (expert.gate, expert.up, expert.down)]
+
+
+_HEAD = Path("Head.stats", "logits", lambda head, _: HeadInBlocks(head), _stats_agree)
+_QKV = _one_matmul("Attention.project", "attend", ["query", "key", "value"])
+_GATE_AND_UP = _one_matmul("FeedForward.project", "tp", ["gate", "up"])
+_DOCUMENTS = Path("Attention.attend", "project", lambda *_: packed_attention.attend, _attends_agree)
+_ALL_EXPERTS = Path(
+    name="MixtureOfExperts.visit",
+    sign="experts",
+    build=lambda moe, joined: functools.partial(joined_matmuls.visit, moe, joined),
+    agrees=_visits_agree,
+    weights=_of_experts,
+)
+_MY_EXPERTS = Path(
+    name="MixtureOfExperts.run",
+    sign="experts",
+    build=lambda _, joined: functools.partial(joined_matmuls.run_experts, joined),
+    agrees=_runs_agree,
+    weights=_of_experts,
+)

@@ -95,9 +95,8 @@ def _tune_linux(cfg: Config) -> None:
             mallopt(_M_MMAP_THRESHOLD, 10**7)
         else:
             mallopt(_M_MMAP_MAX, 0)
-        if (
-            from_launcher("LOCAL_WORLD_SIZE") > 1
-        ):  # or gloo's threads interrupt the one they wait for
+        if from_launcher("LOCAL_WORLD_SIZE") > 1:
+            # Otherwise gloo's threads interrupt the one that they wait for.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
@@ -105,9 +104,10 @@ def _set_up_cuda(cfg: Config) -> None:
     torch.cuda.set_device(device_of(cfg))
     # Without this, NCCL may run two groups' collectives in another order than we issue them.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each document's length
+    torch.backends.cuda.enable_cudnn_sdp(False)  # until fast_paths.py has tried it
     if cfg.bitwise:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS may not repeat
+        os.environ["TORCHINDUCTOR_DETERMINISTIC"] = "1"  # autograd's thread sees only this default
         torch.use_deterministic_algorithms(True)
         torch._C._set_deterministic_fill_uninitialized_memory(False)  # which only costs time
 

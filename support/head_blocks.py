@@ -14,20 +14,23 @@ import model
 import parallel
 
 
-def _block_size(x: Tensor) -> int:
-    return 4096 // x.itemsize if x.is_cpu else 8192
-
-
 class HeadInBlocks:
     """Called as `Head.stats` is."""
 
-    def __init__(self, head: model.Head, compiled: bool = False) -> None:
+    def __init__(self, head: model.Head) -> None:
         self.head = head
         self.stats: Callable = parallel.softmax_stats
         self.grad: Callable = _logits_grad
-        if compiled:  # for two sizes, as the last block has its own
-            self.stats = torch.compile(self.stats, dynamic=False)
-            self.grad = torch.compile(self.grad, dynamic=False)
+        self._rows_on_a_gpu = 8192
+
+    def block_size(self, x: Tensor) -> int:
+        return 4096 // x.itemsize if x.is_cpu else self._rows_on_a_gpu
+
+    def compile(self) -> None:
+        """For two sizes, as the last block has its own."""
+        self.stats = torch.compile(self.stats, dynamic=False)
+        self.grad = torch.compile(self.grad, dynamic=False)
+        self._rows_on_a_gpu *= 4  # in the same memory, as these make no float32 copies
 
     def __call__(self, x: Tensor, batch: model.Batch) -> Tensor:
         assert batch.targets is not None
@@ -56,7 +59,7 @@ class _BlockStats(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, table: Tensor, targets: Tensor, kernels: HeadInBlocks, keep: bool
     ) -> Tensor:
-        size = _block_size(x)
+        size = kernels.block_size(x)
         ctx.kernels = kernels
         ctx.logits = {}
         blocks = []
@@ -74,7 +77,7 @@ class _BlockStats(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_blocks: Tensor) -> tuple:
         x, table, targets, blocks = ctx.saved_tensors
-        size = _block_size(x)
+        size = ctx.kernels.block_size(x)
         dx = torch.zeros_like(x, dtype=blocks.dtype)  # the blocks' terms add up in float32
         d_table = torch.empty_like(table) if ctx.needs_input_grad[1] else None
         for number in reversed(range(len(blocks))):

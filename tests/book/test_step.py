@@ -203,7 +203,8 @@ def test_experts_in_bfloat16_on_a_cpu_see_few_sizes_and_learn_nothing_from_the_p
 def test_the_head_and_loss_peak_below_three_bytes_a_logit(dtype):
     net = model.Transformer(model.ModelConfig(50304, 1, 1, 1, 4, 4), 256, dtype=dtype)
     net.initialize(0, 1.0)
-    assert support.fast_paths.install(net, False, checkpoint.Ranks()) == []
+    cfg = support.config.Config(vocab_size=50304, device="cpu")
+    assert support.fast_paths.FastPaths(net, cfg, False, checkpoint.Ranks()).refused == []
     tokens = torch.zeros(1, 256, dtype=int)
     with tensor_counter.counting("cpu") as memory:
         net(tokens, targets=tokens).backward()

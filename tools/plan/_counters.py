@@ -101,6 +101,8 @@ def _flops(operator: object, args: tuple, result: Any) -> int:
         return 2 * result.numel() * args[0].shape[-1]
     if operator in (_aten.addmm, _aten.addmm_, _aten.baddbmm):
         return 2 * result.numel() * args[1].shape[-1]
+    if operator is _aten._grouped_mm:  # each token meets the matrix of one expert
+        return 2 * args[0].numel() * args[1].shape[-1]
     if operator is FLASH:  # two matmuls, and only their causal part
         q, k = args[:2]
         return 2 * q.numel() * (2 * k.shape[2] - q.shape[2])
