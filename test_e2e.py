@@ -2,7 +2,7 @@
 interruption loses or changes it.
 
     pytest test_e2e.py    on the CPU
-    make test-gpu         on your GPUs; a test that needs more of them than you have is skipped
+    make test-gpu         on your GPUs; where a test has more ranks than those, they share one
 
 Every test launches the real `torchrun train.py` on loopback, and then reads the run's folder. Two
 of them tamper with something first: one edits a checkpoint's counters, and one plants a bug in a
@@ -401,6 +401,10 @@ class Runs:
         arguments = [*options.split(), "--local-addr", "127.0.0.1", *script, "--device", DEVICE]
         arguments += ["--data", self.text, "--out-dir", out, *" ".join([TINY, *flags]).split()]
         env = {"CUDA_VISIBLE_DEVICES": devices, "PYTHONPATH": str(ROOT)}
+        if devices is None:  # the ranks share the first GPU
+            site = self._new_folder()
+            (site / "sitecustomize.py").write_text(AS_ITS_OWN_HOST)
+            env = {"PYTHONPATH": f"{ROOT}:{site}"}
         if "--max-restarts" in options:  # see docs/clusters.md
             env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         self.launchers.append(Launcher(arguments, folder, env))
@@ -420,12 +424,24 @@ def count_gpus():
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+# NCCL lets ranks share a GPU if it takes them for different hosts, which then talk on loopback.
+# Python runs this in each rank before train.py.
+AS_ITS_OWN_HOST = """
+import os
+if "RANK" in os.environ:
+    os.environ.update(NCCL_HOSTID="rank" + os.environ["RANK"], NCCL_NET="Socket")
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+"""
+
+
 def visible_devices(ranks, machines):
-    """CUDA_VISIBLE_DEVICES for each launcher: NCCL wants a GPU for each rank."""
+    """CUDA_VISIBLE_DEVICES for each launcher, or None if there is not a GPU for each rank."""
     if DEVICE == "cpu":
         return [""] * machines
     if count_gpus() < ranks * machines:
-        pytest.skip(f"needs {ranks * machines} GPUs, and there are {count_gpus()}")
+        if torch.cuda.nccl.version() < (2, 28):
+            pytest.skip(f"needs {ranks * machines} GPUs, or NCCL 2.28 to share one")
+        return [None] * machines
     everything = ",".join(map(str, range(count_gpus())))
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", everything).split(",")
     return [",".join(gpus[node * ranks : (node + 1) * ranks]) for node in range(machines)]

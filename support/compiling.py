@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +45,8 @@ def compile_layers(net: Transformer, cfg: Config, shapes_vary: bool) -> None:
     # For training and evaluation, for dummies, and for each layer that reports under its own name.
     torch._dynamo.config.recompile_limit = 64 + 4 * cfg.n_layer
     torch._dynamo.config.accumulated_recompile_limit = 256 + 4 * cfg.n_layer
+    torch._functorch.config.backward_pass_autocast = "off"  # or the router's would be in bfloat16
+    warnings.filterwarnings("ignore", "TensorFloat32")  # float32 is meant to be float32
     _end_graphs_at_side_effects()
 
     # On a CPU larger graphs would gain little, and would change the bits of existing runs.

@@ -6,6 +6,7 @@ lays a layer's matrices end to end, so together they already are one matrix, and
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -70,16 +71,30 @@ def _through_experts(
     experts: nn.ModuleList, joined: Tensor, tokens: Tensor, destinations: Tensor
 ) -> Tensor:
     """Each of the (n, D) tokens through the expert whose number it has in `destinations`."""
-    first = experts[0]
     hidden_size = len(joined) // len(experts) // 3
     by_expert = joined.view(len(experts), 3 * hidden_size, -1)
     gate_and_up, down = by_expert.split([2 * hidden_size, hidden_size], dim=1)
 
-    in_order, order = destinations.sort(stable=True)
-    edges = torch.arange(len(experts) + 1, device=tokens.device)
+    in_order, order = destinations.short().sort(stable=True)  # a GPU sorts a byte at a time
+    places = torch.empty_like(order)  # of each token in that order
+    places[order] = torch.arange(len(order), device=order.device)
+    edges = torch.arange(len(experts) + 1, dtype=torch.int16, device=order.device)
     ends = torch.searchsorted(in_order, edges)[1:].int()  # of each expert's tokens
-    projected = F.grouped_mm(tokens.index_select(0, order), gate_and_up.mT, offs=ends)  # (n, 2 H)
-    hidden = model.recomputed(first.activation, *projected.chunk(2, dim=1))
-    results = F.grouped_mm(hidden, down, offs=ends)
-    places = torch.arange(len(order), device=order.device)
-    return results.index_select(0, torch.empty_like(order).scatter_(0, order, places))
+
+    tokens = _Reordered.apply(tokens, order, places)
+    projected = F.grouped_mm(tokens, gate_and_up.mT, offs=ends)  # (n, 2 H)
+    hidden = model.recomputed(experts[0].activation, *projected.chunk(2, dim=1))
+    return _Reordered.apply(F.grouped_mm(hidden, down, offs=ends), places, order)
+
+
+class _Reordered(torch.autograd.Function):
+    """`x[order]`. No row is taken twice, so the backward pass has nothing to add up."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return x.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple:
+        return dy.index_select(0, *ctx.saved_tensors), None, None

@@ -271,7 +271,8 @@ def test_what_one_stage_refuses_no_stage_takes(out):
 ALL_TAKEN = f"""
     {AS_A_GPU_DOES}
     def check(trainer):
-        assert not trainer.plain_paths and "project" in vars(trainer.model.layers[1].attention)
+        assert not trainer.plain_paths
+        assert any("project" in vars(module) for module in trainer.model.modules())
     before(train.Trainer, "step", check)
 """
 

@@ -9,10 +9,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import test_e2e
+from model import ModelConfig, Transformer
+from parallel import Mesh
+from support import fast_paths
 from test_e2e import DENSE, DEVICE, EXPERTS, MANY_AXES, ROOT, metrics, visible_devices
 from tools import sample
 
@@ -50,6 +54,7 @@ def test_a_fast_dtype_follows_float64(runs, model, dtype):
         pytest.param(1, MUON, "", id="experts"),
         pytest.param(2, DENSE, "--shard-weights", id="sharded-weights"),
         pytest.param(2, DENSE, "--tp 2", id="tp"),
+        pytest.param(1, DENSE, "--schedule zero-bubble", id="zero-bubble"),
     ],
 )
 def test_compiled_bfloat16_follows_float64(runs, ranks, model, layout):
@@ -73,6 +78,28 @@ def test_compiled_bfloat16_follows_float64(runs, ranks, model, layout):
 def test_verify_passes_in_bfloat16(runs, out, ranks, flags):
     launcher = runs.torchrun(ranks, out, BFLOAT16, flags, script=["-m", "tools.verify"]).succeeds()
     assert "bfloat16" in launcher.log.read_text()
+
+
+def test_compiled_documents_follow_float64(runs, tmp_path):
+    """GPT-2's tokens, in documents of about 10."""
+    generator = np.random.default_rng(0)
+    for name in "train.bin", "val.bin":
+        tokens = generator.integers(0, 10, 9000, dtype=np.uint16)
+        np.where(tokens == 0, 50256, tokens).astype(np.uint16).tofile(tmp_path / name)
+    (tmp_path / "runs").mkdir()
+    packed = test_e2e.Runs(tmp_path / "runs")
+    packed.text = tmp_path
+    packed.launchers = runs.launchers  # which the fixture ends
+    flags = "--mask-documents --vocab-size 50304 --global-batch-size 2"
+    compiled = packed.undisturbed(1, DENSE, BFLOAT16, flags, "--compile")
+    assert_close_run(compiled, packed.undisturbed(1, DENSE, SIZE, flags))
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="only a GPU has cuDNN")
+def test_cudnns_attention_passes_its_check():
+    shape = ModelConfig(256, 1, 4, 2, 256, 64)
+    net = Transformer(shape, 256, Mesh(torch.device(DEVICE)), torch.bfloat16)
+    assert fast_paths._cudnn_agrees(net)
 
 
 def test_a_bfloat16_run_resumes(runs, out):

@@ -6,14 +6,14 @@ import pytest
 
 from harness import ROOT, TINY, Share, quick, soak, words
 from support.flags import parse_flags
-from tools.bench._comparisons import COMPARISONS
+from tools.bench._comparisons import COMPARISONS, ON_A_GPU
 from tools.bench._contenders import NanoGPT
 
 
 @quick
 def test_train_py_knows_every_flag_of_every_comparison(monkeypatch):
     monkeypatch.chdir(ROOT)
-    for row in COMPARISONS.values():
+    for row in (COMPARISONS | ON_A_GPU).values():
         for contender in row.values():
             if not isinstance(contender, NanoGPT):
                 assert parse_flags(contender.flags.split())

@@ -19,6 +19,7 @@ from tools.bench._comparisons import COMPARISONS, ON_REQUEST
 from tools.bench._contenders import Contender, NanoGPT, Result, WholeRun
 
 _FORMATS = {"val_loss": ".4f", "pause": ".3f", "memory_mb": ".0f", "tensors_mb": ".0f"}
+_FORMATS["tokens_per_s"] = ",.0f"  # on a GPU
 
 
 def _can_run(contender: Contender, args: argparse.Namespace) -> bool:

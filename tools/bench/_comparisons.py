@@ -82,19 +82,29 @@ COMPARISONS["vocab"] = _against_nanogpt("float32", large_vocabulary=True)
 if torch.cpu._is_avx512_bf16_supported():
     COMPARISONS["step-bfloat16"] = _against_nanogpt("bfloat16", large_vocabulary=False)
     COMPARISONS["vocab-bfloat16"] = _against_nanogpt("bfloat16", large_vocabulary=True)
-if torch.cuda.is_available():
-    COMPARISONS["gpu"] = {
+
+_124M = "--config configs/gpt_124m.toml --global-batch-size 256 --stop-after 12"
+_1B = "--config configs/llama_1b.toml --global-batch-size 32 --stop-after 7"
+ON_A_GPU: dict[str, _Row] = {
+    "gpu": {
         "nanoGPT": NanoGPT(
-            "--dataset=shakespeare --batch_size=16 --gradient_accumulation_steps=4 "
-            "--max_iters=20 --eval_iters=1"
+            "--dataset=shakespeare --batch_size=64 --gradient_accumulation_steps=4 "
+            "--max_iters=11 --eval_iters=1"
         ),
-        "nanoshard": Worker(
-            1,
-            "ours",
-            "--config configs/gpt_124m.toml --global-batch-size 64 --micro-batch-size 16 "
-            "--stop-after 21",
-        ),
-    }
+        "nanoshard": Worker(1, "ours", _124M),
+    },
+    "gpu-documents": {
+        "one": Worker(1, "ours", _124M),
+        "of about 256 tokens": Worker(1, "documents", _124M),
+    },
+    "gpu-experts": {
+        "dense": Worker(1, "ours", _124M),
+        "top-2": Worker(1, "ours", f"{_124M} --n-expert 8 --ffn-hidden 1024"),
+    },
+    "gpu-1b": {"nanoshard": Worker(1, "ours", _1B)},
+}
+if torch.cuda.is_available():
+    COMPARISONS |= ON_A_GPU
 
 ON_REQUEST = ("memory", "context", "scale")
 _MEMORY = f"{_ONE} --n-layer 8 --n-head 8 --n-embd 512 --micro-batch-size 2 --stop-after 3"

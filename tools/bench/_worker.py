@@ -210,6 +210,7 @@ def _save(kind: str, folder: Path, mesh: parallel.Mesh) -> Callable[[], float]:
 def _step_of(kind: str, plan: Plan, mesh: parallel.Mesh) -> Callable[[], Any]:
     if kind == "documents":  # the text is bytes, and about one in 256 of them is this
         plan.data.corpora[0].train.end_of_text = ord("#")
+        plan = plan._replace(data=plan.data._replace(packed=True))
     if kind in ("ours", "documents"):
         return trainers.new_trainer(plan, mesh).step
     if kind in ("head", "head-bare"):
@@ -248,6 +249,9 @@ def _work() -> None:
     everyones = ranks.together(lambda: sizes)
     for name in sizes:
         report[name] = max(each[name] for each in everyones)
+    if mesh.device.type == "cuda":
+        n_tokens = plan.cfg.global_batch_size * plan.cfg.seq_len
+        report["tokens_per_s"] = n_tokens / min(seconds[_WARM_UP:])
     if kind == "save":
         report["pause"] = statistics.median(results[_WARM_UP:])
     if ranks.rank == 0:

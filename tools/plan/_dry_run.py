@@ -94,7 +94,7 @@ def _has_fast_head(shape: ModelConfig) -> bool:
         net = Transformer(small, seq_len=8)
     except Exception:  # an edit may need the real sizes, so count the worse case
         return False
-    fast_paths.install(net, False, Ranks())
+    fast_paths.FastPaths(net, Config(vocab_size=small.vocab_size, device="cpu"), False, Ranks())
     return "stats" in vars(net.layers[-1])
 
 
