@@ -79,7 +79,7 @@ class _BlockStats(torch.autograd.Function):
         x, table, targets, blocks = ctx.saved_tensors
         size = ctx.kernels.block_size(x)
         dx = torch.zeros_like(x, dtype=blocks.dtype)  # the blocks' terms add up in float32
-        d_table = torch.empty_like(table) if ctx.needs_input_grad[1] else None
+        d_rows: list[Tensor] = []  # these take the place of the logits, as those are freed
         for number in reversed(range(len(blocks))):
             some = slice(number * size, (number + 1) * size)
             rows = table[some].to(x.dtype)
@@ -87,6 +87,7 @@ class _BlockStats(torch.autograd.Function):
             logsumexp = blocks[number, 0]
             grad = ctx.kernels.grad(logits, targets - some.start, logsumexp, d_blocks[number])
             dx += grad @ rows
-            if d_table is not None:
-                d_table[some] = grad.flatten(0, 1).T @ x.flatten(0, 1)
+            if ctx.needs_input_grad[1]:
+                d_rows.append(grad.flatten(0, 1).T @ x.flatten(0, 1))
+        d_table = torch.cat(d_rows[::-1]) if d_rows else None
         return dx, d_table, None, None, None

@@ -99,6 +99,7 @@ def test_the_peak_of_each_stage_is_within_3_percent_of_a_real_run(tmp_path, half
 
 # Real widths cost nothing on the meta device, but each layer does.
 LLAMA = f"--config {ROOT / 'configs/llama_1b.toml'} --gpu H100 --n-layer 4 --no-tie-embeddings"
+LLAMA += " --micro-batch-size 1"
 
 
 @pytest.mark.parametrize(
@@ -130,6 +131,8 @@ def test_a_shortened_step_counts_as_the_whole_one_does(monkeypatch, flags):
         "",
         "--tp 4 --cp 2",
         "--shard-weights --recompute",
+        "--shard-weights --recompute --micro-batch-size 4",
+        "--n-expert 8 --vocab-size 8192",
         "--pp 2 --schedule zero-bubble --vocab-size 8192",
         "--n-expert 8 --ep 8 --vocab-size 8192",
     ],
