@@ -51,12 +51,10 @@ def _random_state(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     an edit, as the zeros of a new bias would."""
     is_large = sum(param.numel() for param in module.parameters()) > _MOST_WEIGHTS
     with contextlib.ExitStack() as undo:
-        for part in module.modules():
-            undo.callback(setattr, part, "training", part.training)
-            for tensors in part._parameters, part._buffers:
-                undo.callback(tensors.update, dict(tensors))
         seed = 0
         for part in module.modules():
+            undo.callback(vars(part).update, dict(vars(part)))
+            vars(part).update(_parameters=dict(part._parameters), _buffers=dict(part._buffers))
             for name, param in list(part.named_parameters(recurse=False)):
                 seed += 1
                 part._parameters[name] = _random_weight(param, dtype, is_large, seed)

@@ -84,7 +84,7 @@ class FastPaths:
             for module, fast in zip(modules, equivalents or [], strict=True):
                 plain = getattr(module, path.method)
                 self._joined.append((module, path.method, plain, path.weights(module)))
-                vars(module)[path.method] = fast
+                setattr(module, path.method, fast)
             self.packs_documents |= path.method == "attend"
 
         # cuDNN plans anew for each shape, so it is not for documents of all lengths.
@@ -100,7 +100,7 @@ class FastPaths:
         if what is parallel.Phase.DATA:  # a weight may have been frozen since the last step
             for module, method, plain, weights in self._joined:
                 if not _learn_as_one(weights):
-                    vars(module)[method] = plain
+                    setattr(module, method, plain)
         if self.packs_documents and batch and not isinstance(batch.document_starts, Documents):
             batch.document_starts = Documents(batch)
         yield

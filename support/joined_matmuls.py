@@ -67,9 +67,7 @@ def run_experts(
     return _through_experts(experts, joined, tokens, hardware.send(destinations, tokens.device))
 
 
-def _through_experts(
-    experts: nn.ModuleList, joined: Tensor, tokens: Tensor, destinations: Tensor
-) -> Tensor:
+def _through_experts(experts: Any, joined: Tensor, tokens: Tensor, destinations: Tensor) -> Tensor:
     """Each of the (n, D) tokens through the expert whose number it has in `destinations`."""
     hidden_size = len(joined) // len(experts) // 3
     by_expert = joined.view(len(experts), 3 * hidden_size, -1)

@@ -55,5 +55,5 @@ def reference(q: Tensor, k: Tensor, v: Tensor, batch: Any) -> Tensor:
     sizes = [stop - start for start, stop in itertools.pairwise(batch.document_starts.edges)]
     parts = [torch.cat(t.split(1), dim=2).split(sizes, dim=2) for t in (q, k, v)]
     documents = zip(*parts, strict=True)
-    results = [F.scaled_dot_product_attention(*each, is_causal=True) for each in documents]
+    results = [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in documents]
     return torch.cat(torch.cat(results, dim=2).chunk(len(q), dim=2))
