@@ -73,10 +73,11 @@ def _through_experts(experts: Any, joined: Tensor, tokens: Tensor, destinations:
     by_expert = joined.view(len(experts), 3 * hidden_size, -1)
     gate_and_up, down = by_expert.split([2 * hidden_size, hidden_size], dim=1)
 
-    in_order, order = destinations.short().sort(stable=True)  # a GPU sorts a byte at a time
+    narrow = torch.uint8 if len(experts) < 256 else torch.int32  # a GPU sorts a byte at a time
+    in_order, order = destinations.to(narrow).sort(stable=True)
     places = torch.empty_like(order)  # of each token in that order
     places[order] = torch.arange(len(order), device=order.device)
-    edges = torch.arange(len(experts) + 1, dtype=torch.int16, device=order.device)
+    edges = torch.arange(len(experts) + 1, dtype=narrow, device=order.device)
     ends = torch.searchsorted(in_order, edges)[1:].int()  # of each expert's tokens
 
     tokens = _Reordered.apply(tokens, order, places)

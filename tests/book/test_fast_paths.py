@@ -17,7 +17,20 @@ import model
 import parallel
 import support
 import train
-from harness import MOE, TINY, assert_same_run, calm, digest, metrics, plan, quick, run, soak
+from harness import (
+    MOE,
+    TINY,
+    assert_same_run,
+    calm,
+    digest,
+    edited,
+    metrics,
+    plan,
+    quick,
+    run,
+    soak,
+    start,
+)
 from support import fast_paths, gpu_memory
 from support.packed_attention import Documents
 from test_e2e import DEVICE
@@ -255,6 +268,12 @@ def test_a_small_gpu_is_told_a_smaller_size_that_divides_the_batch(monkeypatch):
 # --- On several ranks of a CPU -------------------------------------------------------------------
 
 
+def assert_close_run(out, expected):
+    for line, wanted in zip(metrics(out), metrics(expected), strict=True):
+        for name in "loss", "grad_norm":
+            assert line[name] == pytest.approx(wanted[name], rel=0.01)
+
+
 def test_what_one_stage_refuses_no_stage_takes(out):
     patch = f"""
         {AS_A_GPU_DOES}
@@ -282,12 +301,47 @@ def test_joined_matrices_give_the_same_run_in_a_layout(out):
     assert_same_run(out, calm(0), 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("title", "refused"),
+    [
+        ("LoRA on an imported model", []),
+        ("A gate on attention, and another activation", []),
+        pytest.param("A shared expert", [], marks=soak),
+        pytest.param("A value residual", [], marks=soak),
+        pytest.param("A sliding window", [], marks=soak),
+        pytest.param("A plain `nn` module", [], marks=soak),
+        pytest.param("Balancing experts without a loss", [], marks=soak),
+        pytest.param("A z-loss and a soft cap", ["Head.stats"], marks=soak),
+    ],
+)
+def test_the_docs_edits_train_alike_on_a_gpus_paths(tmp_path, title, refused):
+    patch = f"""
+        {AS_A_GPU_DOES}
+        def check(trainer):
+            assert trainer.plain_paths == {refused}, trainer.plain_paths
+        before(train.Trainer, "step", check)
+    """
+    source = edited(tmp_path, title)
+    flags = f"{EVERYTHING} --moe-top-k 4 --steps 2 --eval-every 0 --init-std 0.2"
+    start(0, tmp_path / "fast", flags, source=source, patch=patch).succeeds()
+    start(0, tmp_path / "plain", flags, source=source).succeeds()
+    assert_close_run(tmp_path / "fast", tmp_path / "plain")
+
+
+@soak
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [(0, ""), (2, "--tp 2 --schedule zero-bubble --micro-batch-size 4"), (2, "--cp 2 --ep 2")],
+)
+def test_compiled_paths_follow_the_plain_ones(out, ranks, layout):
+    flags = f"{EVERYTHING} --moe-top-k 4 --steps 2 --eval-every 0 --init-std 0.2"
+    assert_close_run(run(ranks, out, flags, layout, "--compile", patch=ALL_TAKEN), calm(0, flags))
+
+
 def test_grouped_experts_follow_the_plain_ones_under_expert_parallelism(tmp_path):
     flags = f"{EVERYTHING} --moe-top-k 3 --ep 2 --steps 2"
     fast = run(2, tmp_path / "fast", flags, patch=ALL_TAKEN)
-    for line, wanted in zip(metrics(fast), metrics(calm(2, flags)), strict=True):
-        for name in "loss", "grad_norm":
-            assert line[name] == pytest.approx(wanted[name], rel=0.01)
+    assert_close_run(fast, calm(2, flags))
 
 
 @pytest.mark.parametrize("more", ["", pytest.param("--compile", marks=soak)])
