@@ -92,6 +92,19 @@ MISTAKES = [
         "flat, bucket))\n                self.sums[-1][0].wait()\n",
         "nothing travels: 12",
     ),
+    (
+        "data_parallel",
+        "            handle.wait()\n",
+        "            flat, _ = __import__('time').sleep(0.01) or flat.clone(), handle.wait()\n",
+        "read sooner",  # although the sum has long arrived
+    ),
+    (
+        "pipeline",
+        "            for handle in dist.batch_isend_irecv(both):\n",
+        "            handles, received = dist.batch_isend_irecv(both), received.clone()\n"
+        "            for handle in handles:\n",
+        "read sooner",
+    ),
     ("pipeline", "saved.pop(micro)", "saved[micro]", "alive on a stage: 9"),
     ("pipeline", "saved.pop(micro)", "saved.pop(min(saved))", "It ran F0 F1 F2 B0 B1 B2"),
     ("pipeline", "result = x.grad", "result = received", "(?s)gradient of.*got for its x"),

@@ -69,11 +69,14 @@ def _list(folder: Path, json_file: Path | None) -> None:
         progress = "started" if result.started else ""
         if result.passed:
             progress = "passed"
+        elif result.started and json_file:
+            progress = f"{result.cases_passed} of {result.cases}"
         print(f"{number:2}  {exercise.name:15}{progress:9}{exercise.title}", flush=True)
     left = [result for result in grades if not result.passed]
     if left:
-        verb = "check" if left[0].started else "start"
-        print(f"\nNext: {_command(verb, left[0].name, folder)}")
+        following = max(left, key=lambda result: result.started)  # the first that is started
+        verb = "check" if following.started else "start"
+        print(f"\nNext: {_command(verb, following.name, folder)}")
     _write_grades(grades, json_file)
 
 

@@ -17,6 +17,7 @@ class Exercise:
         # None of these may be called, since each would do the student's work.
         self.taken_out = self.functions + taken_out.split()
         self.cases = CASES[name]
+        self.is_from_nothing = write.startswith(SOLUTIONS)  # it has nothing of the book
 
         text = Path(__file__).with_name("tasks").joinpath(f"{name}.txt").read_text("utf-8")
         self.task, self.hint = text.strip().split("\n\nHint: ")

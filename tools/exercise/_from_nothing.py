@@ -138,7 +138,7 @@ def _take_steps(me: Group, steps: list[list[int]], bucket_bytes: int, advice: st
 @case("data_parallel", 1, 2)
 def check_even_batches(me: Group) -> None:
     _join_again(me)
-    advice = "It is that of the mean over all examples. Does every bucket's sum get into .grad?"
+    advice = "It should be that of the mean over all examples. Does each sum get into .grad?"
     for bucket_bytes in 1200, 100, 10**6:
         _take_steps(me, [[4] * me.size], bucket_bytes, advice)
 

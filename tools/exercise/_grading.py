@@ -25,6 +25,7 @@ from tools._common import collectives, launcher
 from tools.exercise import _swapping
 from tools.exercise._course import Exercise
 from tools.exercise._judging import Case, Figure, Wrong, expect_all_waited, state
+from tools.exercise._late_results import late_results
 
 _PATIENCE = 2.5  # seconds in which all ranks wait for each other
 _MOST_CPU = 8  # seconds for which a rank may compute in one case
@@ -89,8 +90,9 @@ def _on_a_rank(
     signal.setitimer(signal.ITIMER_PROF, _MOST_CPU)
     os.fsync = os.fdatasync = lambda fd: None  # power cuts are simulated, so no disk is waited for
     me = Group("the group", rank, case.world, dist.new_group())
+    delays = late_results() if exercise.is_from_nothing else contextlib.nullcontext()
     try:
-        with collectives.recording(watch=state.watch) as state.record:
+        with delays, collectives.recording(watch=state.watch) as state.record:
             _swapping.put_in(exercise, path)
             _follow(path, last_lines, rank)
             picture = case.check(me)

@@ -126,6 +126,8 @@ def expect(what: str, got: object, wanted: Tensor, advice: str = "") -> None:
     for title, values in ("expected", wanted), ("got", got):
         numbers = "".join(f" {x:10.4g}" for x in values[first : first + 8])
         lines.append(f"    {title:9}{numbers}")
+    if got.isnan().any():
+        advice = f"A buffer has no values before its handle's `wait`: is one read sooner?\n{advice}"
     ratio = got.dot(wanted) / wanted.dot(wanted)
     if len(got) > 1 and abs(ratio) > 1e-3 and torch.allclose(got, wanted * ratio, 1e-6, 1e-9):
         lines.append(f"Every element is {ratio:.7g} times what it should be.")
