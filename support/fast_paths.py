@@ -6,9 +6,9 @@ rank, all ranks keep the method.
 """
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import model
 import parallel
 from checkpoint import Ranks
-from support import joined_matmuls, packed_attention
+from support import cpu_norm, joined_matmuls, packed_attention
 from support.comparing import agree, random
 from support.config import Config
 from support.head_blocks import HeadInBlocks
@@ -47,6 +47,9 @@ def _suitable(cfg: Config, packed: bool) -> list[Path]:
     paths = []
     if cfg.vocab_size > 512:  # or the logits are no larger than other activations
         paths.append(_HEAD)
+    # The compiler fuses a norm by itself, and in a narrow model the passes are not what costs.
+    if cfg.device == "cpu" and cfg.n_embd >= 128 and not (cfg.compile or cfg.bitwise):
+        paths.append(_NORM)
     if not is_gpu(cfg):
         return paths
     paths += [_QKV, _GATE_AND_UP]
@@ -169,6 +172,15 @@ def _products_agree(
     return all(agree(module, plain, fast, args, dtype) for dtype in _dtypes(net))
 
 
+def _norms_agree(norm: Module, plain: Callable, fast: Callable, net: model.Transformer) -> bool:
+    x = random([2, 64, len(norm.gain)], net.setup.mesh.device)
+    x[0, 0] *= 1e-3  # where eps counts
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, norm, "dtype", norm.dtype)
+        norm.dtype = net.setup.master  # of the result, whose rounding would hide an edit
+        return agree(norm, plain, fast, [x], net.setup.master)
+
+
 def _heads(net: model.Transformer, n_sequences: int) -> list[Tensor]:
     """q, k and v, of the full length, which any sliding window is shorter than."""
     cfg, mesh = net.cfg, net.setup.mesh
@@ -193,8 +205,8 @@ def _cudnn_agrees(net: model.Transformer) -> bool:
         torch.backends.cuda.enable_cudnn_sdp(may_use_cudnn)  # torch prefers it where it is faster
         return model.causal_attention(q, k, v)
 
-    plain = functools.partial(attend, False)
-    fast = functools.partial(attend, True)
+    plain = partial(attend, False)
+    fast = partial(attend, True)
     with contextlib.suppress(Exception):
         return agree(nn.Module(), plain, fast, _heads(net, n_sequences=1), torch.bfloat16)
     return False
@@ -236,7 +248,7 @@ def _one_matmul(name: str, sign: str, matrices: list[str]) -> Path:
         return [getattr(module, matrix) for matrix in matrices]
 
     def build(module: Module, joined: Tensor) -> Callable:
-        return functools.partial(joined_matmuls.project, list(map(len, weights(module))), joined)
+        return partial(joined_matmuls.project, list(map(len, weights(module))), joined)
 
     return Path(name, sign, build, _products_agree, weights)
 
@@ -246,20 +258,23 @@ def _of_experts(moe: Module) -> list[Tensor]:
 
 
 _HEAD = Path("Head.stats", "logits", lambda head, _: HeadInBlocks(head), _stats_agree)
+_NORM = Path(
+    "Norm.forward", "normalize", lambda norm, _: partial(cpu_norm.forward, norm), _norms_agree
+)
 _QKV = _one_matmul("Attention.project", "attend", ["query", "key", "value"])
 _GATE_AND_UP = _one_matmul("FeedForward.project", "tp", ["gate", "up"])
 _DOCUMENTS = Path("Attention.attend", "project", lambda *_: packed_attention.attend, _attends_agree)
 _ALL_EXPERTS = Path(
     name="MixtureOfExperts.visit",
     sign="experts",
-    build=lambda moe, joined: functools.partial(joined_matmuls.visit, moe, joined),
+    build=lambda moe, joined: partial(joined_matmuls.visit, moe, joined),
     agrees=_visits_agree,
     weights=_of_experts,
 )
 _MY_EXPERTS = Path(
     name="MixtureOfExperts.run",
     sign="experts",
-    build=lambda _, joined: functools.partial(joined_matmuls.run_experts, joined),
+    build=lambda _, joined: partial(joined_matmuls.run_experts, joined),
     agrees=_runs_agree,
     weights=_of_experts,
 )

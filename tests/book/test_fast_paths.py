@@ -30,6 +30,7 @@ from harness import (
     run,
     soak,
     start,
+    trainer,
 )
 from support import fast_paths, gpu_memory
 from support.packed_attention import Documents
@@ -107,9 +108,28 @@ def test_joined_matrices_follow_the_updates_and_a_weight_that_is_frozen_later():
     assert "project" in replaced(fast)
     for _ in range(2):
         assert_same_step(fast, plain, 1e-9)
-    for trainer in fast, plain:
-        trainer.model.layers[1].attention.key.requires_grad_(False)
+    for each in fast, plain:
+        each.model.layers[1].attention.key.requires_grad_(False)
     assert_same_step(fast, plain, 1e-9)
+
+
+@quick
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-9), ("bfloat16", 0.05)])
+def test_a_cpus_norm_gives_the_plain_gradients_unless_it_is_edited(monkeypatch, dtype, tolerance):
+    flags = f"--n-layer 1 --n-embd 128 --qk-norm --dtype {dtype}"
+    fast, plain = trainer(flags), trainer(flags)
+    for module in plain.model.modules():
+        assert (vars(module).pop("forward", None) is not None) == isinstance(module, model.Norm)
+    assert_same_step(fast, plain, tolerance)
+
+    x = torch.randn(5, 3, 128, dtype=fast.model.setup.master).transpose(0, 1).requires_grad_()
+    norms = [each.model.layers[-1].norm for each in (fast, plain)]
+    grads = [torch.autograd.grad(norm(x).sum(), x) for norm in norms]
+    torch.testing.assert_close(*grads, rtol=0, atol=tolerance)  # with strides of all kinds
+
+    normalize = model.Norm.normalize
+    monkeypatch.setattr(model.Norm, "normalize", lambda *args: 1.002 * normalize(*args))
+    assert trainer(flags).plain_paths == ["Norm.forward"]
 
 
 @quick
