@@ -745,7 +745,8 @@ class _AttentionFormula(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple:
         q, k, v, probs = ctx.saved_tensors
-        d_scores = torch._softmax_backward_data(dy @ v.mT, probs, -1, probs.dtype)
+        d_scores = (dy @ v.mT).mul_(probs)
+        d_scores.addcmul_(probs, d_scores.sum(-1, keepdim=True), value=-1)  # through the softmax
         return d_scores @ k * ctx.scale, d_scores.mT @ q * ctx.scale, probs.mT @ dy
 
 

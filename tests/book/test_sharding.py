@@ -74,6 +74,15 @@ def test_bfloat16_attention_and_its_gradients_are_close_to_float64(n, m, kv_head
 
 
 @quick
+def test_bfloat16_attention_keeps_no_scores_of_a_long_context():
+    q = torch.randn(1, 1, 1024, 8).bfloat16().requires_grad_()
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda x: x):
+        model.causal_attention(q, q, q)
+    assert 0 < sum(kept) < 5 * q.numel()
+
+
+@quick
 @pytest.mark.parametrize("size", [2, 3, 4, 8])
 def test_every_cp_rank_has_the_same_attention_work(monkeypatch, size):
     work, x = [], torch.zeros(1, 1, 48 // size, 2)
