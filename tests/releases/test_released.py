@@ -6,13 +6,24 @@ import json
 import operator
 import os
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
 import pytest
 
 import checkpoint
-from harness import ROOT, calm, metrics, quick
+from harness import (
+    ROOT,
+    SCRATCH,
+    assert_one_history,
+    assert_same_run,
+    bare,
+    calm,
+    launches,
+    metrics,
+    quick,
+)
 from support.config import Config, dashed
 from support.flags import parse_flags
 from support.rules import fill_in
@@ -140,3 +151,14 @@ def test_a_command_gives_the_run_that_it_gave_in_the_release(run):
     sums = {name: float(weight.abs().sum()) for name, weight in weights.items()}
     assert sums == pytest.approx(run["weight_sums"], rel=1e-9, abs=0)
     assert set(run["files"]) <= {str(path.relative_to(out)) for path in out.rglob("*")}
+
+
+@pytest.mark.parametrize("release", ["release_4", "release_5"])
+def test_a_whole_folder_of_a_release_goes_on_without_its_flags(out, release):
+    """Each is named by its format, and was stopped at step 3."""
+    flags = "--n-layer 1 --n-embd 8 --n-head 2 --ffn-hidden 8 --vocab-size 256 --qk-norm"
+    shutil.copytree(ROOT / "tests/fixtures" / release / "run", out)
+    bare(out, ["--data", SCRATCH / "text.txt"]).succeeds()  # which has moved
+    assert_same_run(out, calm(0, flags, "--tie-embeddings --min-lr 0.002"), 1e-9)
+    assert_one_history(out, launches=2)
+    assert [line["step"] for line in launches(out)] == [0, 3]
