@@ -82,13 +82,14 @@ def test_verify_passes_in_bfloat16(runs, out, ranks, flags):
 
 def test_compiled_documents_follow_float64(runs, tmp_path):
     """GPT-2's tokens, in documents of about 10."""
+    data = tmp_path / "tokens"
+    data.mkdir()
     generator = np.random.default_rng(0)
     for name in "train.bin", "val.bin":
         tokens = generator.integers(0, 10, 9000, dtype=np.uint16)
-        np.where(tokens == 0, 50256, tokens).astype(np.uint16).tofile(tmp_path / name)
-    (tmp_path / "runs").mkdir()
-    packed = test_e2e.Runs(tmp_path / "runs")
-    packed.text = tmp_path
+        np.where(tokens == 0, 50256, tokens).astype(np.uint16).tofile(data / name)
+    packed = test_e2e.Runs(tmp_path)
+    packed.text = data
     packed.launchers = runs.launchers  # which the fixture ends
     flags = "--mask-documents --vocab-size 50304 --global-batch-size 2"
     compiled = packed.undisturbed(1, DENSE, BFLOAT16, flags, "--compile")
