@@ -20,7 +20,8 @@ test: .venv/test-ready
 # DEVICE=cpu rehearses the same tests without a GPU.
 test-gpu: DEVICE = cuda
 test-gpu: .venv/test-ready
-	NANOSHARD_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -v -rfEs -m "" test_e2e.py tests/book/test_gpu_paths.py $(ARGS)
+	NANOSHARD_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -v -rfEs -m "" test_e2e.py tests/book/test_gpu_paths.py \
+		tests/book/test_fast_paths.py $(ARGS)
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .

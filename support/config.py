@@ -94,7 +94,7 @@ class Config:
 
     device: str = _flag(("auto", "cpu", "cuda", "mps"), "auto is cuda if it works", group="system")
     dtype: str = _flag(("auto", "float32", "bfloat16", "float64"), "auto is bfloat16 if it is fast")
-    compile: bool = _flag(False, "torch.compile the blocks, or their element-wise parts")
+    compile: bool = _flag(False, "torch.compile the blocks")
     bitwise: bool = _flag(False, "the same bits on any number of ranks, and through any resume")
     timeout: float = _flag(600.0, "seconds that a rank waits for the others", 1, 1e9)
 
