@@ -22,7 +22,7 @@ import functools
 import math
 import sys
 import time
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -179,7 +179,8 @@ class Trainer:
         self.state = TrainState()
         self.skips = 0  # steps in a row whose gradient was not finite
         self.loader = Loader(cfg, data, self.ranks)
-        self._shapes: dict[str, torch.Size] = {}  # of every number that any rank has reported
+        self._my_shapes: dict[str, torch.Size] = {}  # of what this rank has last reported,
+        self._shapes: dict[str, torch.Size] = {}  # and of what all ranks have
 
         dtype = getattr(torch, cfg.dtype)
         self.model = Transformer(shape, cfg.seq_len, mesh, dtype, cfg.dropout, cfg.moe_aux_coef)
@@ -338,10 +339,12 @@ class Trainer:
         """Sum named tensors over all ranks, as one vector. That is done on the CPUs, which need the
         totals anyway; on GPUs it would take a communicator of its own."""
         # A pipeline stage knows only the names that its own layers report, yet the vector has to be
-        # laid out alike on all ranks. So they exchange names whenever a new one turns up.
-        if any(self.ranks.vote(not mine.keys() <= self._shapes.keys())):
-            for shapes in self.ranks.together(lambda: {name: mine[name].shape for name in mine}):
-                self._shapes |= shapes
+        # laid out alike on all ranks. So they exchange their names whenever those change. Older
+        # names get no place, since a number's place decides the order of its sum, and its last bit.
+        my_shapes = {name: x.shape for name, x in mine.items()}
+        if any(self.ranks.vote(my_shapes != self._my_shapes)):
+            self._my_shapes = my_shapes
+            self._shapes = dict(ChainMap(*self.ranks.together(lambda: my_shapes)))
         names = sorted(self._shapes)
 
         parts = []
@@ -349,12 +352,9 @@ class Trainer:
             absent = torch.zeros(self._shapes[name], device=self.mesh.device)
             parts.append(mine.get(name, absent).flatten())
         values = torch.cat(parts).tolist()  # this is the step's one wait for the GPU
-        is_reported = [name in mine for name in names]
-        vector = self.ranks.sum(torch.tensor(is_reported + values, dtype=torch.float64))
-
-        reporters, *sums = vector.split([len(names), *map(len, parts)])
-        totals = zip(names, reporters, sums, strict=True)
-        return {name: x.view(self._shapes[name]) for name, n, x in totals if n > 0}
+        vector = self.ranks.sum(torch.tensor(values, dtype=torch.float64))
+        sums = vector.split([len(part) for part in parts])
+        return {name: x.view(self._shapes[name]) for name, x in zip(names, sums, strict=True)}
 
     # A run is its weights, its optimizer state and a few counters. checkpoint.py sees the tensors
     # as boxes, each a name and a range of numbers.

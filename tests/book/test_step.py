@@ -263,3 +263,16 @@ def test_every_parameter_starts_aligned_for_a_gpus_matmuls():
     views = [x for b in one.data_parallel.buckets for x in b.views(b.weights).values()]
     assert len(views) == len([*one.model.parameters()])
     assert all(view.data_ptr() % 16 == 0 for view in views)
+
+
+@quick
+def test_a_steps_all_reduce_is_laid_out_alike_whatever_the_launch_has_reported_before(monkeypatch):
+    """Its order of additions depends on a number's place, and a resume has to repeat the bits."""
+    sizes = []
+    monkeypatch.setattr(checkpoint.Ranks, "sum", lambda _, x: sizes.append(len(x)) or x)
+    one = trainer(MOE)
+    one.step()
+    first = sizes[-1]
+    one.evaluate()
+    one.step()
+    assert sizes[-1] == first

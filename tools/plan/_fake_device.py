@@ -141,8 +141,6 @@ def _without_peers(name: str) -> Callable:
     def call(*args: Tensor, **kwargs: object) -> parallel.Work:
         if collectives.KINDS[name] == "all_to_all" and not args[0].is_meta:
             args[0].copy_(args[1])  # the experts' counts: every rank sends the same
-        elif collectives.KINDS[name] == "all_reduce" and args[0].dtype == torch.float64:
-            args[0].fill_(1)  # the step's totals: some rank has reported each of them
         return parallel.Work(then=lambda: (args, kwargs))  # a real one keeps its tensors alive too
 
     return call
