@@ -2,7 +2,7 @@
 
 A checkpoint is a set of named tensors. Each rank writes the boxes of them that it holds, and any
 rank of any later layout reads the parts of those that overlap its own. Nothing here knows about
-networks or layouts, and nothing is pickled.
+layers or layouts, and nothing is pickled.
 
     OUT/checkpoints/step_00000100/
         rank_00000.bin ...   each rank's boxes end to end, as raw little-endian numbers
@@ -70,7 +70,7 @@ class TrainState:
     consumed_valid_samples: int = 0  # those of all evaluations due so far
 
     def __post_init__(self) -> None:
-        self.state_dict()
+        self.state_dict()  # which checks the counters
 
     def state_dict(self) -> dict[str, Tensor]:
         """int64, because int32 overflows in a long run and uint64 cannot be broadcast."""

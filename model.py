@@ -7,7 +7,7 @@
 
 Start at `Block`. On a first reading, take every `all_gather` and `reduce_scatter` to return its
 input, as they do in one process, and `column_linear` and `row_linear` to be matmuls. The last
-section only saves time and memory, and can be skipped. Five things are special about this model:
+section only saves time and memory: its docstrings give the plain formulas. Five things are special about this model:
 
   - A matrix that ranks should split is declared with `Setup.matrix`. Anything else that you put in
     a layer (`nn.Linear`, `nn.LayerNorm`, `nn.Parameter`) is held whole by every rank of its stage.
@@ -264,7 +264,8 @@ class Attention(nn.Module):
         return [column_linear(x, weight) for weight in (self.query, self.key, self.value)]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        """softmax(q k' / sqrt(head_dim)) v, over the earlier positions of the same document."""
+        """softmax(q k' / sqrt(head_dim)) v, over the earlier positions of the same document. In
+        plain text that is `F.scaled_dot_product_attention(q, k, v, is_causal=True)`."""
         return attention_in_documents(q, k, v, batch.document_starts)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -332,7 +333,8 @@ class MixtureOfExperts(nn.Module):
         cfg, mesh = setup.cfg, setup.mesh
         self.setup, self.layer = setup, layer
         self.router = setup.matrix(f"{name}.router", cfg.n_expert, "router", Group(), mesh.of_whole)
-        # Each etp neighbours in the ep group hold slices of the same few experts.
+        # `mesh.ep` has ep x etp ranks. With 4 experts under --ep 2 --etp 2, its ranks 0 and 1 have
+        # half of experts 0 and 1 each, and its ranks 2 and 3 half of experts 2 and 3.
         n_local = cfg.n_expert // (mesh.ep.size // mesh.etp.size)
         first = mesh.ep.rank // mesh.etp.size * n_local
         self.experts: Any = nn.ModuleList()
@@ -783,7 +785,8 @@ def attention_in_documents(q: Tensor, k: Tensor, v: Tensor, starts: Sequence[lis
 def stats_in_blocks(head: Head, x: Tensor, batch: Batch) -> Tensor:
     """`parallel.softmax_stats(head.logits(x, batch), batch.targets - head.first)`. Where the logits
     are many, they exist for only a block of positions at a time, and the backward pass computes
-    each block again."""
+    each block again. That takes torch's `checkpoint`, as `recomputed` knows only of inputs, and
+    not of the head's weights."""
 
     def stats_of(x: Tensor, batch: Batch) -> Tensor:
         assert batch.targets is not None
@@ -793,7 +796,8 @@ def stats_in_blocks(head: Head, x: Tensor, batch: Batch) -> Tensor:
     if n_sequences * n_positions * len(head.table) < 1 << 23:
         return stats_of(x, batch)
     assert batch.targets is not None
-    size = math.ceil(n_positions / (6 * x.itemsize))  # which leaves under two bytes for each logit
+    # A block needs up to a dozen times its logits' bytes, which leaves two bytes for each logit.
+    size = math.ceil(n_positions / (6 * x.itemsize))
     blocks = []
     for first in range(0, n_positions, size):
         some = slice(first, first + size)

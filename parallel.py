@@ -96,7 +96,8 @@ class Group:
         return Work(dist.all_to_all_single(out, x, receive, send, self.handle, async_op=True))
 
     # The next two work in place on `parts`, which has one part for each rank. On a CPU they are
-    # written as an all-to-all, since gloo's own are several times slower. torch 2.13 renamed them.
+    # written as an all-to-all, since gloo's own are several times slower. On a GPU they are torch's
+    # calls, which end in `_single` from torch 2.13 on, and in `_tensor` before.
 
     def start_all_gather(self, parts: Tensor) -> Work:
         """Rank r brings parts[r], and everyone ends with all the parts."""
@@ -235,6 +236,7 @@ def vocab_parallel_stats(stats: Tensor, tp: Group) -> Tensor:
 #     stage 0:  F0 F1 .. .. B0--- F2 B1--- .. B2---
 #     stage 1:  .. F0 B0--- F1 B1--- F2 B2---
 #
+# F0 is the forward pass of micro-batch 0. A backward pass (B) takes twice as long, and .. is idle.
 # Everything else is read from those lists: where a chunk lives, what is sent when, and whether a
 # backward pass is split in two. So a new schedule is an edit of `make_schedule` alone. This part
 # has no tensors. The class that carries the lists out is in part 8.
@@ -440,7 +442,11 @@ def run_experts(experts: Sequence[Callable], tokens: Tensor, counts: list[list[i
 
 def choose_slices(chosen: Tensor, gates: Tensor, n_local: int, etp: int) -> tuple[Tensor, Tensor]:
     """Expert tensor parallelism needs nothing new. An expert is a sum over its hidden units, so its
-    etp slices, on neighbouring ranks, are just smaller experts. A token chooses all of them."""
+    etp slices, on neighbouring ranks, are just smaller experts. A token chooses all of them.
+
+    With 4 experts under --ep 2 --etp 2, each rank has n_local = 2 slices. Expert 3 has its halves
+    in place 1 of ranks 2 and 3, so they are the slices 2 x 2 + 1 = 5 and 3 x 2 + 1 = 7.
+    """
     ranks = (chosen // n_local)[..., None] * etp + torch.arange(etp, device=chosen.device)
     slices = ranks * n_local + (chosen % n_local)[..., None]  # (N, k, etp)
     return slices.flatten(1), gates[..., None].expand(slices.shape).flatten(1)
@@ -564,9 +570,14 @@ def build_mesh(cfg: Any, rank: int, world: int, device: torch.device, new_group:
         return my_group(name, grid, rank, lambda ranks: handle_of(tuple(ranks)))
 
     def replicas(stages: list[list[int]], n_shards: int, spans_stages: bool = False) -> Replicas:
-        """If a parameter is cut into n shards, every nth rank of a stage holds the same one."""
+        """If a parameter is cut into n shards, every nth rank of a stage holds the same one. Take
+        one stage of 8 ranks, 2 shards, and 2 copies (--optimizer-instances 2):
+
+            shard 0's replicas   [0, 2, 4, 6]  ->  [[0, 2],   each row is a group of sharers,
+                                                    [4, 6]]   and each column one of copies
+        """
         rows = [ranks[first::n_shards] for ranks in stages for first in range(n_shards)]
-        wanted = cfg.optimizer_instances * (2 if spans_stages else 1)
+        wanted = cfg.optimizer_instances * (2 if spans_stages else 1)  # so many on each stage
         n_copies = math.gcd(wanted, len(rows[0]))  # an expert may have too few replicas for more
         grid = torch.tensor(rows).view(len(rows), n_copies, -1)  # (rows, copies, sharers)
         name = "tied" if spans_stages else "dp"

@@ -55,9 +55,11 @@ def train(argv: Sequence[str]) -> int:
     """One launch of a run. Returns the exit code."""
     emergency = Emergency()  # from here on, a signal such as SIGTERM only sets a flag
     with start_launch(argv, emergency, __file__) as launch:  # joins the ranks, and locks --out-dir
-        # A run's checkpoints say how far it got, and its launches what it was told. So the plan is
-        # this launch's flags over those of the last one. It is refused if it makes another run.
+        # How far has the run got? Its newest checkpoint says so, and a new run has none.
         newest = checkpoint.find_newest(launch.folder.path, launch.ranks, launch.console.warn)
+        # What was it told? `cfg` has this launch's flags, and the last launch's for the rest. Flags
+        # that do not fit the checkpoint, such as another seed, are refused here. `shape` has the
+        # model's sizes, and `parent` is the checkpoint of --init-from or --branch-from, if any.
         (cfg, shape, data), parent = launch.admit(newest)
 
         trainer = Trainer(cfg, shape, data, hardware.start_mesh(cfg))
@@ -67,16 +69,17 @@ def train(argv: Sequence[str]) -> int:
             trainer.start(parent)
         state = trainer.state
 
-        launch.begin(state, trainer.n_held(), trainer.plain_paths)  # adds to launches.jsonl
+        # Add this launch to launches.jsonl, and print the opening lines.
+        launch.begin(state, trainer.n_held(), trainer.plain_paths)
         trainer.pipeline.observers.append(launch.watchdog.observe)  # which reports a hang
         checkpointer = Checkpointer(
             out_dir=launch.folder.path,
-            ranks=launch.writers,
-            launch=launch.folder.launch,
+            ranks=launch.writers,  # all ranks again, in a group for the threads that save
+            launch=launch.folder.launch,  # a random name
             saved_step=state.step if newest else None,
             warn=launch.console.warn,
-            before_commit=launch.folder.check_is_ours,
-            after_commit=launch.pruner.after_commit,
+            before_commit=launch.folder.check_is_ours,  # no other job has taken the folder
+            after_commit=launch.pruner.after_commit,  # deletes old checkpoints
         )
 
         out_of_memory = too_small(cfg, shape)  # an error that names a micro-batch size that fits
@@ -200,7 +203,7 @@ class Trainer:
         # Speed. Some of the layers' methods give way to faster ones that compute the same.
         fast = fast_paths.FastPaths(self.model, cfg, data.packed, self.ranks)
         self.pipeline.observers.append(fast.observe)
-        self.plain_paths = fast.refused
+        self.plain_paths = fast.refused  # those that stay as they are, for the opening lines
         if cfg.compile:
             compiling.compile_layers(self.model, cfg, data.packed and not fast.packs_documents)
 

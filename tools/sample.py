@@ -19,6 +19,17 @@ from tools._common.eos_tokens import EosTokens
 from tools._common.loading import load_model
 
 
+def _works_with_a_cache(model: Transformer, device: torch.device) -> bool:
+    """An edit that mixes positions outside attention needs the whole context each time."""
+    tokens = torch.arange(min(8, model.seq_len), device=device)[None] * 7 % model.cfg.vocab_size
+    whole = model(tokens)
+    cache: dict = {}
+    stepwise = torch.cat([model(token, cache) for token in tokens.split(1, dim=1)], dim=1)
+    tolerance = 0.03 if whole.dtype == torch.bfloat16 else 1e-4
+    errors = (stepwise - whole).nan_to_num(0).abs()  # a masked logit is -inf in both
+    return bool(errors.max() <= tolerance * whole.nan_to_num(0, 0, 0).abs().max())
+
+
 def generate(
     model: Transformer, prompt: list[int], size: int, temperature: float, top_k: int, seed: int
 ) -> Iterator[int]:
@@ -27,8 +38,11 @@ def generate(
     device = next(model.parameters()).device
     generator = torch.Generator().manual_seed(seed)
     context = prompt[-model.seq_len :]
+    keeps_cache = _works_with_a_cache(model, device)
     cache: dict = {}
     while True:
+        if not keeps_cache:
+            cache = {}
         unseen = context[-1:] if cache else context
         logits = model(torch.tensor([unseen], device=device), cache)[0, -1, :size]
         n_candidates = min(top_k or size, len(logits))

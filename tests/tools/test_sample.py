@@ -31,6 +31,23 @@ from tools._common.eos_tokens import EosTokens
 from tools.hf import _tokenizer
 
 
+@quick
+@pytest.mark.parametrize("smear", [0, 1])
+def test_the_cache_is_used_unless_an_edit_needs_the_whole_context(smear):
+    net = sample.load_model(calm(2, DENSE))
+    lengths = []
+
+    def add_previous(_, args):
+        x, batch = args
+        lengths.append(x.shape[1])
+        return x + smear * torch.nn.functional.pad(x, (0, 0, 1, -1)), batch
+
+    net.layers[1].register_forward_pre_hook(add_previous)
+    greedy = list(itertools.islice(sample.generate(net, [1, 2], 259, 0, 0, 0), 6))
+    assert lengths[-1] == (7 if smear else 1)
+    assert net(torch.tensor([[1, 2, *greedy[:5]]]))[0, 1:].argmax(-1).tolist() == greedy
+
+
 @pytest.mark.parametrize("flags", [DENSE, pytest.param(MOE, marks=quick)])
 def test_sampling_is_what_the_whole_context_gives_and_follows_its_seed(flags):
     model = sample.load_model(calm(2, flags))

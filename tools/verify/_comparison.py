@@ -18,7 +18,8 @@ _FORWARD_DIFFERS = (
 )
 _BACKWARD_DIFFERS = (
     ". The loss is right, and {}. So look at that part of the backward pass, or at this "
-    "parameter's replicas: one that no rank splits takes `Group(), mesh.of_whole`"
+    "parameter's replicas: one that no rank splits takes `Group(), mesh.of_whole`. If it starts at "
+    "0, the loss cannot show a fault in its forward pass yet, so look there too"
 )
 
 
