@@ -14,8 +14,8 @@ from checkpoint import Manifest
 from support.config import Config, mix_entries
 from support.data_files import find_files, names_within
 from support.errors import UsageError
-from support.older_runs import roles_in_release_1, roles_in_release_2
-from support.splits import Files, Roles, choose_files, describe_split, roles_of
+from support.older_runs import uses_in_release_1, uses_in_release_2
+from support.splits import Files, Uses, choose_files, describe_split, uses_of
 from support.text_files import open_text
 from support.token_files import USE_PREPARE, Source, is_tokens, open_tokens
 from support.windows import Tokens
@@ -24,8 +24,9 @@ from support.windows import Tokens
 class Split(NamedTuple):
     """How a corpus is divided. A manifest records it, so that no later rule can move it."""
 
-    roles: Roles  # of the corpus's files
-    val_roles: Roles  # of those of --val-data
+    # These names are keys in manifests, so they must stay as they are.
+    roles: Uses  # of the corpus's files
+    val_roles: Uses  # of those of --val-data
     lengths: list[int] = []  # without validation files: each file's tokens,
     cuts: list[int] = []  # and where its held-out end begins
     as_one_text: bool = False  # see `Tokens`
@@ -61,7 +62,8 @@ class Corpus(NamedTuple):
 
 
 def recorded_corpora(manifest: Manifest) -> dict[str, tuple[str, Fraction]]:
-    """Back from `Corpus.fingerprints`: by name, the training split's fingerprint and the share."""
+    """Each corpus's training fingerprint and its share, by name. This reads back what
+    `Corpus.fingerprints` wrote."""
     data = manifest.get("data", {})
     corpora = {}
     for key, fingerprint in data.items():
@@ -106,15 +108,17 @@ def _hold_out_ends(sources: list[Source], split: Split) -> tuple[list[Source], l
     is_unpacked_chat = bool(sources[0].marks) and window == 1
     is_one_stream = split.as_one_text or len(sources) == 1 or is_unpacked_chat
     lengths = [source.length for source in sources]
-    if lengths != split.lengths:
+    if lengths != split.lengths:  # no cuts are recorded for these files
         cuts = []
+        # In one stream, a cut is below 0 or beyond the end for all files but the one that it hits.
         left = sum(lengths) * 9 // 10 // window * window
         for length in lengths:
             cuts.append(left if is_one_stream else length * 9 // 10 // window * window)
             left -= length
         split = split._replace(lengths=lengths, cuts=cuts)
 
-    shared = int(is_one_stream and window > 1)  # two windows share a token
+    # The last packed window of training needs one token more, which validation begins with.
+    shared = int(is_one_stream and window > 1)
     train, val = [], []
     for source, cut in zip(sources, split.cuts, strict=True):
         skip = min(max(0, cut), source.length)
@@ -136,9 +140,11 @@ class CorpusFiles:
             library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
             self._names = dict.fromkeys(library, "")
         self._val_names = self._list(Path(cfg.val_data)) if cfg.val_data else {}
+        # Trying several splits opens the same files again and again, so the result is kept.
         self._open_files = functools.cache(lambda *files: open_files([*files], cfg.token_dtype))
 
     def _list(self, path: Path) -> dict[Path, str]:
+        """The data files of `path` with their names. All its files are added to `_everything`."""
         files, everything = find_files(path, Path(self._cfg.out_dir), tokens=True)
         self._everything += everything
         return names_within(path, files)
@@ -146,9 +152,9 @@ class CorpusFiles:
     def open(self, split: Split = UNDECIDED) -> tuple[Corpus, Split]:
         """The corpus, which has no name yet, and all of its split. Today's rule decides whatever
         `split` does not say of these files."""
-        data = _with_roles(self._names, split.roles)
-        val_data = _with_roles(self._val_names, split.val_roles)
-        split = split._replace(roles=data.roles, val_roles=val_data.roles)
+        data = _with_uses(self._names, split.roles)
+        val_data = _with_uses(self._val_names, split.val_roles)
+        split = split._replace(roles=data.uses, val_roles=val_data.uses)
         train_files, val_files = choose_files(data, val_data)
         notes = describe_split(train_files, val_files, self._everything)
         if self._is_default:
@@ -165,7 +171,9 @@ class CorpusFiles:
         return corpus, split
 
     def open_as_before(self, manifest: Manifest, name: str = "") -> tuple[Corpus, Split] | None:
-        """The corpus as the run of `manifest` read it, if that run or its trunk did."""
+        """The corpus as the run of `manifest` read it, or None if neither that run nor its trunk
+        did. Splits are tried until both fingerprints are among the manifest's. Failing that, the
+        first split with the same training tokens is taken."""
         known = {*manifest.get("data", {}).values(), *manifest.get("stage", {}).get("read", [])}
         if not known:
             return None
@@ -181,20 +189,21 @@ class CorpusFiles:
         return same_training
 
     def _earlier_splits(self, manifest: Manifest, name: str) -> Iterator[Split]:
-        """Those that are recorded, with the one of this name first. Then those that an older
-        release would have made, of which the fingerprints have to pick one."""
+        """The splits that the run may have used. First come those that it recorded, beginning with
+        that of the corpus of this name. Then come those that older releases would have made."""
         recorded = manifest.get("splits", {})
         likeliest, _ = recorded_corpora(manifest).get(name, ("", 0))
         for fingerprint in sorted(recorded, key=lambda each: each != likeliest):
             yield Split(**recorded[fingerprint]["split"])
         names = self._names.values()
         val_names = self._val_names.values()
-        yield Split(roles_in_release_2(names), roles_in_release_2(val_names))
-        first = Split(roles_in_release_1(names), roles_in_release_1(val_names), as_one_text=True)
+        yield Split(uses_in_release_2(names), uses_in_release_2(val_names))
+        first = Split(uses_in_release_1(names), uses_in_release_1(val_names), as_one_text=True)
         yield first
         yield first._replace(brief=True)
 
 
-def _with_roles(names: dict[Path, str], recorded: Roles) -> Files:
+def _with_uses(names: dict[Path, str], recorded: Uses) -> Files:
+    """The files with their recorded uses, or with today's if the record is of other names."""
     are_the_same = recorded.keys() == set(names.values())
-    return Files(names, recorded if are_the_same else roles_of(names.values()))
+    return Files(names, recorded if are_the_same else uses_of(names.values()))

@@ -24,31 +24,34 @@ class Data(NamedTuple):
 
 def open_data(
     cfg: Config,
-    models: Tokenizer | None,
+    of_model: Tokenizer | None,
     old: Manifest | None = None,
     base: Manifest | None = None,
 ) -> Data:
-    """`models` is the tokenizer of a model that has been trained before. `old` is the manifest of
+    """Open and check the run's data. The order in which sources are given has no effect.
+
+    `of_model` is the tokenizer of a model that has been trained before. `old` is the manifest of
     the checkpoint that the run goes on from, by a resume or a branch, and `base` is that of
-    --init-from. The order in which sources are given has no effect."""
+    --init-from."""
     old = old or {}
     corpora, splits = _open_corpora(cfg, old)
 
     # The first source gives the tokenizer: chat data if there is any, as it brings its template.
     def precedence(corpus: Corpus) -> tuple[bool, bool]:
-        return not corpus.sources[0].marks, not _is_known(corpus.sources[0].tokenizer)
+        first = corpus.sources[0]
+        return not first.marks, not _is_known(first.tokenizer)  # False sorts before True
 
     sources = [source for corpus in sorted(corpora, key=precedence) for source in corpus.sources]
-    tokenizer = choose_tokenizer(sources, models, cfg.vocab_size)
+    tokenizer = choose_tokenizer(sources, of_model, cfg.vocab_size)
     needed = tokenizer.about.get("size", 0)
-    if models and cfg.vocab_size:  # a given model may lack tokens that its data does not use
+    if of_model and cfg.vocab_size:  # a given model may lack tokens that its data does not use
         needed = 0
     vocab_size = cfg.vocab_size or needed
     if vocab_size < max(1, needed):
         raise UsageError(f"for the tokens of {sources[0].path}, give --vocab-size {needed or 'N'}")
 
     earlier = history_of(old or base or {}, [path for path, _ in named_paths(cfg).values()])
-    is_guessed = not models and sources[0].tokenizer is GPT2  # then no file can contradict it
+    is_guessed = not of_model and sources[0].tokenizer is GPT2  # then no file can contradict it
     check_new_files(sources, UNKNOWN if is_guessed else tokenizer, earlier)
     fingerprints: dict[str, str] = {}
     for corpus in corpora:
@@ -65,7 +68,7 @@ def open_data(
         fingerprints |= corpus.fingerprints
 
     history = earlier.after(corpora)
-    if fingerprints != old.get("data"):  # or the run goes on as it began
+    if fingerprints != old.get("data"):  # a run that keeps its data goes on as it began
         _check_validation(corpora, earlier, history, bool(cfg.val_data))
     all_splits = dict(old.get("splits", {}))  # a later stage may return to a source
     for corpus in corpora:
@@ -134,20 +137,21 @@ def _is_known(tokenizer: Tokenizer) -> bool:
 
 
 def choose_tokenizer(
-    sources: list[Source], models: Tokenizer | None, vocab_size: int | None
+    sources: list[Source], of_model: Tokenizer | None, vocab_size: int | None
 ) -> Tokenizer:
-    """The files, and the model if it has been trained, must agree on what a token is."""
+    """The run's tokenizer. The files, and the model if it has been trained, must agree on it."""
 
     def claim(source: Source) -> Tokenizer:
-        """GPT-2's tokenizer is only a convention, which a model or --vocab-size may overrule."""
-        if models:
+        """The tokenizer that a file is taken to have. GPT-2's is only a convention, which a model
+        or --vocab-size may overrule."""
+        if of_model:
             is_overruled = source.is_headerless
         else:
             is_overruled = vocab_size is not None and vocab_size < GPT2.about["size"]
         return UNKNOWN if source.tokenizer is GPT2 and is_overruled else source.tokenizer
 
     named = [source for source in sources if _is_known(claim(source))]
-    known = models if models and _is_known(models) else None
+    known = of_model if of_model and _is_known(of_model) else None
     for source in named:
         other = known or named[0].tokenizer
         if source.tokenizer.conflicts_with(other):

@@ -24,7 +24,7 @@ def _walk(top: Path) -> list[Path]:
     """All files under a folder, in order of name."""
     files = []
     folders = deque([top])
-    seen = set(top.resolve().parents)
+    seen = set(top.resolve().parents)  # so that a link to a folder above is not followed
     while folders:
         folder = folders.popleft()
         if folder.resolve() in seen:
@@ -86,6 +86,6 @@ def names_within(top: Path, files: list[Path]) -> dict[Path, str]:
 def without_links(files: list[Path]) -> list[Path]:
     """Of a file and the links to it only one is kept, which is the file if it is among them."""
     kept: dict[Path, Path] = {}
-    for file in sorted(files, key=Path.is_symlink):
+    for file in sorted(files, key=Path.is_symlink):  # real files come first
         kept.setdefault(file.resolve(), file)
     return [file for file in dict.fromkeys(files) if kept[file.resolve()] == file]

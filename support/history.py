@@ -28,6 +28,7 @@ def passage_hashes(tokens: np.ndarray) -> np.ndarray:
 
 def _sample_passages(source: Source, corpus_length: int) -> list[int]:
     """The hashes of some passages that lie evenly within a file."""
+    # A file gets its share of the corpus's passages, or as many as it has room for.
     wanted = max(2, _PASSAGES_OF_A_CORPUS * source.length // corpus_length)
     count = min(wanted, source.length // PASSAGE - 1)
     starts = [source.length * (number + 1) // (count + 1) for number in range(count)]
@@ -45,6 +46,7 @@ class History(NamedTuple):
     lost: list[str]  # paths that runs of older formats read, and whose content is not known
 
     def after(self, corpora: Sequence[Corpus]) -> "History":
+        """This history, with what a run on these corpora trains on and holds out."""
         trained = dict(self.trained)
         passages = dict(self.passages)
         held_out = set(self.held_out)
@@ -69,8 +71,8 @@ class History(NamedTuple):
 
 
 def history_of(manifest: Manifest, paths: Sequence[str | None] = ()) -> History:
-    """Formats 1 to 4 have none, so it is worked out from their data. That is looked for where it
-    was then, and at `paths`."""
+    """A checkpoint's history. Formats 1 to 4 have none, so it is worked out from their data. That
+    is looked for where it was then, and at `paths`."""
     if "history" in manifest:
         return History(**manifest["history"])
     history = History({}, [], {}, [])

@@ -47,12 +47,13 @@ class Loader:
     def go_on_from(self, manifest: Manifest | None) -> None:
         """If a branch has other data than its trunk, each source that stays keeps its place."""
         self.order = Order(self._corpora, self._cfg.seq_len, manifest)
-        self._start = functools.lru_cache(2)(self._start_reading)  # this step's and the next's
+        # The cache holds this step's read and the next's, so asking again finds the one under way.
+        self._read_ahead = functools.lru_cache(2)(self._start_reading)
 
     def training(self, samples: np.ndarray) -> Sequences:
         """The sequences with these numbers in the run. The next step's are read meanwhile."""
-        reading = self._start(*samples)
-        self._start(*(samples + self._cfg.global_batch_size))
+        reading = self._read_ahead(*samples)
+        self._read_ahead(*(samples + self._cfg.global_batch_size))
         return on_every_rank(self._ranks, reading.result)
 
     def validation_batches(self) -> Iterator[tuple[Corpus, int, int]]:
@@ -66,7 +67,7 @@ class Loader:
     def validation(self, source: Corpus, numbers: np.ndarray, stop: int) -> Sequences:
         """The windows with these numbers in an evaluation. Those from `stop` on are padding."""
         splits = [source.val if number < stop else None for number in numbers]
-        if source.val.is_spread:
+        if source.val.is_spread:  # stretch the numbers evenly over all of its windows
             numbers = numbers * len(source.val.windows) // self._n_evaluated(source)
         return on_every_rank(self._ranks, lambda: self._read(splits, numbers))
 

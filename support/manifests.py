@@ -32,7 +32,8 @@ def newest_manifest(folder: str | None) -> Manifest:
 
 def read_shape(manifest: Manifest) -> ModelConfig:
     """The checkpoint's shape. A field that ModelConfig no longer has is left out if the run did not
-    use it. The probe says so, and where it is of format 4, its numbers will tell."""
+    use it, and refused if it did. The probe lists the fields in use; without a probe, all count.
+    One of format 4 has no list, so nothing is refused here, and its numbers show a difference."""
     stored = manifest["model"]
     in_use = manifest["probe"].get("fields_in_use", []) if "probe" in manifest else stored
     for name in in_use:
@@ -45,12 +46,12 @@ def read_shape(manifest: Manifest) -> ModelConfig:
 
 
 def _with_tuples(value: Any) -> Any:
-    """JSON has made lists of them."""
+    """The value with tuples again, where JSON has made lists of them."""
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def fields_in_use(shape: ModelConfig) -> list[str]:
-    """Those that are not at their defaults."""
+    """The fields of the shape that are not at their defaults."""
     return [name for name, default in _DEFAULTS.items() if getattr(shape, name) != default]
 
 
@@ -63,7 +64,7 @@ def fields_left_off(shape: ModelConfig) -> set[str]:
 
 
 def old_config(manifest: Manifest) -> Config:
-    """A flag that did not exist then had its default."""
+    """The settings of the checkpoint's run. A flag that did not exist then has its default."""
     return Config(**{name: value for name, value in manifest["config"].items() if name in FIELDS})
 
 
@@ -88,5 +89,5 @@ def new_origin(cfg: Config, manifest: Manifest) -> Manifest:
 
 
 def longest_context(manifest: Manifest) -> int:
-    """Of this run, and of those that it descends from."""
+    """The longest --seq-len of this run and of those that it descends from."""
     return max(manifest["config"]["seq_len"], origin_of(manifest).get("context", 0))

@@ -41,8 +41,8 @@ def resized(shape: ModelConfig, **sizes: int) -> ModelConfig:
     return dataclasses.replace(shape, **fields)
 
 
-def _weights(shape: ModelConfig) -> int:
-    """About how many the unedited model has."""
+def _count_weights(shape: ModelConfig) -> int:
+    """About how many weights the unedited model has."""
     attention = 2 * (shape.n_head + shape.n_kv_head) * shape.head_dim
     feed_forward = 3 * shape.ffn_hidden * max(1, shape.n_expert)
     return shape.n_embd * (2 * shape.vocab_size + shape.n_layer * (attention + feed_forward))
@@ -60,7 +60,7 @@ def _cut(shape: ModelConfig, budget: int, keep: str | None = None) -> ModelConfi
         ("n_embd", 8),
     ]
     for name, most in cuts:
-        if name != keep and _weights(shape) > budget and getattr(shape, name) > most:
+        if name != keep and _count_weights(shape) > budget and getattr(shape, name) > most:
             shape = resized(shape, **{name: most})
     return shape
 
@@ -68,7 +68,7 @@ def _cut(shape: ModelConfig, budget: int, keep: str | None = None) -> ModelConfi
 def keeping(size: str, shape: ModelConfig, seq_len: int, budget: int) -> Miniature:
     """The short miniature in which this size is the real one."""
     small = _cut(resized(shape), budget, keep=size)
-    return Miniature(small, min(seq_len, SHORT), trains=_weights(small) <= budget)
+    return Miniature(small, min(seq_len, SHORT), trains=_count_weights(small) <= budget)
 
 
 def miniatures_of(shape: ModelConfig, seq_len: int, budget: int) -> list[Miniature]:
@@ -123,7 +123,7 @@ def window_for(net: Transformer, end_of_text: int | None = None) -> Tensor:
     """(1, T + 1) tokens from all over the vocabulary. Among them are those that edits tend to
     single out: the first, the last and the one that ends a text."""
     size = net.cfg.vocab_size
-    window = torch.arange(net.seq_len + 1) ** 2 * 7919
+    window = torch.arange(net.seq_len + 1) ** 2 * 7919  # squares times a prime scatter widely
     window[3::16] = end_of_text or 0
     window[5::16] = size - 1
     window[7::16] = 0
@@ -142,7 +142,7 @@ def training_batch(net: Transformer, window: Tensor, packed: bool) -> Batch:
     batch.document_starts = [[2, 5] if packed else []]
     batch.per_target = 1 / net.seq_len
     batch.per_position = 1 / net.seq_len
-    if net.setup.dropout:
+    if net.setup.dropout:  # any fixed keys will do that differ from position to position
         batch.noise = (batch.positions[None] + 1) * 44_444_443 % 2**32
     return batch
 

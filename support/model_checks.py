@@ -52,7 +52,7 @@ def _check_layers(net: Transformer, packed: bool) -> None:
         inputs, result = first_pass[name]
         generators = _state_of_generators(window.device)
         _, again = _run(layer, inputs, batch)
-        if again.requires_grad:
+        if again.requires_grad:  # a backward pass may draw random numbers too
             torch.autograd.grad(again, list(_leaves_of(again)), allow_unused=True)
         if generators != _state_of_generators(window.device):
             raise UsageError(
@@ -69,7 +69,7 @@ def _check_layers(net: Transformer, packed: bool) -> None:
 def _forward(net: Transformer, batch: Batch) -> dict[str, tuple[Inputs, Tensor]]:
     """Returns each layer's inputs and result. The autograd graph is cut between layers."""
     inputs: Inputs = {}
-    earlier: set[Tensor] = set()
+    earlier: set[Tensor] = set()  # the weights and the inputs of the layers so far
     record = {}
     for name, layer in net.named_layers.items():
         outputs, result = _run(layer, inputs, batch)
@@ -107,7 +107,7 @@ def _leaves_of(result: Tensor) -> set[Tensor]:
 
 
 def _state_of_generators(device: torch.device) -> list[object]:
-    """Of Python's, numpy's and torch's."""
+    """The states of Python's, numpy's and torch's random generators, in a form that == compares."""
     states: list[object] = [random.getstate(), pickle.dumps(np.random.get_state())]
     states.append(torch.get_rng_state().tolist())
     if device.type != "cpu":

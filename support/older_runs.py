@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from support.data_files import is_named
-from support.splits import Roles
+from support.splits import Uses
 
 _WORDS_1 = {"train": "train|training", "val": "val|valid|validation", "test": "test"}
 _WORDS_2 = _WORDS_1 | {"val": "val|valid|validation|dev|eval", "test": "test|testing"}
@@ -23,23 +23,26 @@ _CODE = (
 def _said(parts: Iterable[str], words: dict[str, str], form: str = _AS_A_WORD) -> str:
     """The first split that any of these parts of a path names, or nothing."""
     for part in parts:
-        for role, pattern in words.items():
+        for use, pattern in words.items():
             if re.search(form.format(pattern), part.lower()):
-                return role
+                return use
     return ""
 
 
-def _by_any_word(parts: dict[str, list[str]]) -> Roles:
+def _by_any_word(parts: dict[str, list[str]]) -> Uses:
+    """A split's word counts anywhere in a path, but "test" only if some path says "train"."""
     has_train = any(_said(its, _WORDS_1) == "train" for its in parts.values())
     words = _WORDS_1 if has_train else {"val": _WORDS_1["val"]}
     return {name: _said(its, words) or "train" for name, its in parts.items()}
 
 
-def roles_in_release_1(names: Collection[str]) -> Roles:
+def uses_in_release_1(names: Collection[str]) -> Uses:
     return _by_any_word({name: [name] for name in names})
 
 
-def roles_in_release_2(names: Collection[str]) -> Roles:
+def uses_in_release_2(names: Collection[str]) -> Uses:
+    """As in release 1, with three changes. In source code only the top of a path tells. More words
+    count where they are the whole name, as in devset.txt. They also count in the names of twins."""
     n_code = sum(is_named(name, _CODE) for name in names)
     has_train_folder = any(name.lower().startswith("train/") for name in names)
     parts = {}
@@ -55,16 +58,17 @@ def roles_in_release_2(names: Collection[str]) -> Roles:
     any_split = _AS_A_WORD.format("|".join(_WORDS_2.values()))
     stems = {name: re.sub(f"{any_split}|[^a-z]", "", name.lower()) for name in names}
     kinds = {(stems[name], _said(parts[name], _WORDS_2)) for name in names}
-    n_twins = Counter(stem for stem, _ in kinds)
-    roles = _by_any_word(parts)
+    n_twins = Counter(stem for stem, _ in kinds)  # how many splits each stem occurs with
+    uses = _by_any_word(parts)
     for name in names:
-        role = _said(parts[name], _WORDS_2, _AS_THE_NAME)
-        if not role and n_twins[stems[name]] > 1:
-            role = _said(parts[name], _WORDS_2)
-        roles[name] = role or roles[name]
-    return roles
+        use = _said(parts[name], _WORDS_2, _AS_THE_NAME)
+        if not use and n_twins[stems[name]] > 1:
+            use = _said(parts[name], _WORDS_2)
+        uses[name] = use or uses[name]
+    return uses
 
 
 def length_in(fingerprint: str) -> int:
-    """These formats have a split's number of tokens nowhere else."""
+    """A split's number of tokens, from "1000 tokens, crc32 ...". These formats have it nowhere
+    else."""
     return int(fingerprint.split()[0])

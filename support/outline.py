@@ -42,7 +42,7 @@ def count_parameters(shape: ModelConfig, seq_len: int) -> ParameterCounts:
     net = outline(shape, seq_len)
     total = sum(x.numel() for x in net.parameters())
     trained = sum(x.numel() for x in net.parameters() if x.requires_grad)
-    idle = 0
+    idle = 0  # those of the experts that a token is not sent to
     for module in net.modules():
         if getattr(module, "run", None) is parallel.run_experts:  # a mixture of experts
             experts = cast(nn.ModuleList, module.experts)
@@ -53,8 +53,10 @@ def count_parameters(shape: ModelConfig, seq_len: int) -> ParameterCounts:
 def check_tensors(
     path: Path, manifest: Manifest, net: Transformer, may_add: bool = False
 ) -> list[str]:
-    """Refuse a checkpoint whose weights and buffers are not those that model.py builds. Returns
-    those that it may lack: any with `may_add`, and otherwise the buffers if it has none at all."""
+    """Refuse a checkpoint whose weights and buffers are not those that model.py builds.
+
+    Two kinds of gap are allowed. A checkpoint without any buffers may lack them all, and with
+    `may_add` it may lack anything. Returns the names of the tensors that it lacks."""
     whole = outline(net.cfg, net.seq_len)  # `net` may be only one rank's part
     weights = {f"model.{shard.name}": list(shard.shape) for shard in parallel.shards_of(whole)}
     buffers = {f"buffer.{name}": list(x.shape) for name, x in whole.saved_buffers().items()}
@@ -70,10 +72,10 @@ def check_tensors(
 
     has_buffers = any(name in buffers for name in stored)
     required = built if has_buffers else weights
-    needed = [name for name in required if name not in manifest["tensors"]]
-    if needed and not may_add:
+    missing = [name for name in required if name not in manifest["tensors"]]
+    if missing and not may_add:
         raise UsageError(
-            f"{path} lacks {listed(needed, 3)}: use {its_source}, "
+            f"{path} lacks {listed(missing, 3)}: use {its_source}, "
             f"or start them fresh by --init-from {path} with a new --out-dir"
         )
     return [name for name in built if name not in manifest["tensors"]]

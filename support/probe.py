@@ -47,7 +47,7 @@ def probe(
     """The probe of model.py as it is now. It records the sizes of its miniatures, so a later change
     of how they are chosen does not touch it."""
     inputs = [end_of_text, dropout, packed]
-    for budget in miniatures.BUDGETS:
+    for budget in miniatures.BUDGETS:  # larger miniatures are tried only if a small one fails
         chosen = miniatures.miniatures_of(shape, seq_len, budget)
         results = [measure(miniature, *inputs) for miniature in chosen]
         if all(results):
@@ -77,6 +77,7 @@ def measure(
         window = miniatures.window_for(net, end_of_text)
         logits = net.eval()(window[:, :-1]).flatten()
         logits = logits.clamp(-1000, 1000)  # or one that is masked would drown the others
+        # A sum with random weights is one number that changes if any logit does.
         projection = logits.dot(miniatures.noise(len(logits))) / len(logits) ** 0.5
         projection /= miniature.gain**2  # large values round more
         numbers = {"logits": [projection.item(), logits.abs().mean().item()], "training": []}
@@ -102,7 +103,8 @@ def _attempt(run: Callable[[], Numbers]) -> Numbers | None:
 
 
 def _are_close(old: Numbers, new: Numbers | None, parts: Sequence[str]) -> bool:
-    """An edit that only rounds to float32 on the way stays within this tolerance."""
+    """Whether these parts have the same numbers. An edit that only rounds to float32 on the way
+    stays within the tolerance."""
     if new is None:
         return False
     return all(np.allclose(old[part], new[part], rtol=2e-5, atol=2e-5) for part in parts)
@@ -114,7 +116,7 @@ def agree(first: Manifest, second: Manifest) -> bool:
     if len(first["miniatures"]) != len(second["miniatures"]):
         return False
     for ours, theirs in zip(first["miniatures"], second["miniatures"], strict=True):
-        if ours["numbers"] is None:
+        if ours["numbers"] is None:  # it could not run, so the code itself has to be the same
             if first["source"] != second["source"]:
                 return False
         elif not _are_close(ours["numbers"], theirs["numbers"], PARTS):
@@ -168,7 +170,8 @@ class _WithoutDocstrings(ast.NodeTransformer):
 
 
 def _syntax(source: bytes) -> str:
-    """Each version of Python writes this in its own way, so it is compared and never stored."""
+    """The code's syntax tree as text. Each version of Python writes it in its own way, so it is
+    compared and never stored."""
     return ast.dump(_WithoutDocstrings().visit(ast.parse(source)))
 
 

@@ -22,7 +22,7 @@ def numbers(shape: ModelConfig, seq_len: int, dropout: float, packed: bool) -> d
     logits = _logits(deep)[-1, :4].tolist() + _logits(long)[-1, :4].tolist()
     logits.append(_logits(large).abs().mean().item() / 10)
 
-    window = _window(deep)  # which begins with two zeros. One lower, they are padding
+    window = _window(deep)  # it begins with two zeros, which `window - 1` turns into padding
     batch = deep.batch(window - 1 if packed else window, window[:, 1:] != 1)
     batch.document_starts = [[2, 5] if packed else []]
     batch.noise = window[:, 1:] * 44_444_444 if dropout else None

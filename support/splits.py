@@ -8,8 +8,8 @@ from typing import NamedTuple
 from support.data_files import PAPERS, is_named, without_links
 from support.errors import UsageError, listed
 
-# For each name, which is a path within the data: "train", "val", "test" or "unclear".
-Roles = dict[str, str]
+# What each file is used for, by its path within the data: "train", "val", "test" or "unclear".
+Uses = dict[str, str]
 
 # In a name that has words of several splits, the first of these wins.
 _WORDS = {
@@ -34,9 +34,10 @@ def _words(name: str) -> list[str]:
     return re.findall("[a-z]+", name)
 
 
-def _role(words: Iterable[str]) -> str:
+def _use_named_by(words: Iterable[str]) -> str:
+    """The first split in `_WORDS` that has one of these words, or else "unclear"."""
     said = set(words)
-    return next((role for role in _WORDS if said & _WORDS[role]), "unclear")
+    return next((use for use in _WORDS if said & _WORDS[use]), "unclear")
 
 
 def _telling_parts(names: Collection[str]) -> dict[str, list[str]]:
@@ -46,14 +47,14 @@ def _telling_parts(names: Collection[str]) -> dict[str, list[str]]:
     content = [name for name in names if not is_named(name, PAPERS)]
     n_data = sum(is_named(name, _DATA_NAME) for name in content)
     is_source_tree = 2 * n_data <= len(content)
-    all_name_a_split = all(_role(_words(tops[name])) != "unclear" for name in content)
+    all_name_a_split = all(_use_named_by(_words(tops[name])) != "unclear" for name in content)
 
     parts = {}
     for name, top in tops.items():
         is_data = is_named(name, _DATA_NAME)
         is_data_at_top = is_data and top == name
         is_in_plain_folder = "".join(_words(top)) in {"train", *_PLAIN_WORDS}
-        if not is_source_tree:
+        if not is_source_tree:  # all folders count, and so does the name of a file of data
             parts[name] = name.split("/") if is_data else name.split("/")[:-1]
         elif all_name_a_split or is_data_at_top or is_in_plain_folder:
             parts[name] = [top]
@@ -62,51 +63,55 @@ def _telling_parts(names: Collection[str]) -> dict[str, list[str]]:
     return parts
 
 
-def _role_without_train(parts: list[str], others: set[tuple[str, ...]]) -> str:
-    """Where no file is named for training, a title such as the_turing_test.txt is no split."""
+def _use_without_train(parts: list[str], others: set[tuple[str, ...]]) -> str:
+    """The use of one file, where no file is named for training. Only some of its words tell then,
+    so that a title such as the_turing_test.txt is no split. `others` has the words of every part
+    of every path."""
     telling = []
     for words in map(_words, parts):
-        telling += words[:1]
-        telling += _PLAIN_WORDS.intersection(words)
+        telling += words[:1]  # test_1.txt
+        telling += _PLAIN_WORDS.intersection(words)  # my_heldout_books.txt
         rest = tuple(word for word in words if word not in _SPLIT_WORDS)
         if rest in others:  # corpus_test.txt beside corpus.txt
             telling += words
-    role = _role(telling)
-    return "train" if role == "unclear" else role
+    use = _use_named_by(telling)
+    return "train" if use == "unclear" else use
 
 
-def roles_of(names: Collection[str]) -> Roles:
-    """Where the names tell splits apart, one that names no split is "unclear". Elsewhere it is
-    trained on."""
+def uses_of(names: Collection[str]) -> Uses:
+    """The use of each file. If some are named for training, one that names no split is "unclear".
+    Otherwise every file is trained on unless its name clearly holds it out."""
     parts = _telling_parts(names)
-    roles = {name: _role(_words("/".join(parts[name]))) for name in names}
+    uses = {name: _use_named_by(_words("/".join(parts[name]))) for name in names}
     begin_with_train = {
         name for name in names for part in parts[name] if part.lower().startswith("train")
     }
-    if begin_with_train:
-        return _training_if_unclear(roles, begin_with_train)
+    if begin_with_train:  # as in train.txt, or trainval.txt
+        return _training_if_unclear(uses, begin_with_train)
 
-    have_train = [name for name in names if roles[name] == "train"]
-    if have_train and {"val", "test"}.intersection(roles.values()):  # as in wiki.train.txt
+    have_train = [name for name in names if uses[name] == "train"]
+    if have_train and {"val", "test"}.intersection(uses.values()):  # as in wiki.train.txt
         are_titles = all(" " in name for name in have_train)  # as in "A Night Train.txt"
-        return _training_if_unclear(roles, names) if are_titles else roles
+        return _training_if_unclear(uses, names) if are_titles else uses
 
     others = {tuple(_words(part)) for name in names for part in parts[name]}
-    return {name: _role_without_train(parts[name], others) for name in names}
+    return {name: _use_without_train(parts[name], others) for name in names}
 
 
-def _training_if_unclear(roles: Roles, names: Iterable[str]) -> Roles:
-    return roles | {name: "train" for name in names if roles[name] == "unclear"}
+def _training_if_unclear(uses: Uses, names: Iterable[str]) -> Uses:
+    """`uses`, with "train" in place of "unclear" for these names."""
+    return uses | {name: "train" for name in names if uses[name] == "unclear"}
 
 
 class Files(NamedTuple):
     """The files of one flag, such as --data."""
 
-    names: dict[Path, str]
-    roles: Roles
+    names: dict[Path, str]  # each file's path within the data
+    uses: Uses
 
-    def having(self, *roles: str) -> list[Path]:
-        files = [file for file, name in self.names.items() if self.roles[name] in roles]
+    def having(self, *uses: str) -> list[Path]:
+        """The files that have one of these uses, such as "val"."""
+        files = [file for file, name in self.names.items() if self.uses[name] in uses]
         return without_links(files)
 
 
@@ -127,6 +132,7 @@ def choose_files(data: Files, val_data: Files) -> tuple[list[Path], list[Path]]:
     if not val_data.names:
         return train, data.having("val")
 
+    # Files of --val-data whose names say nothing have the use "train", and are the second choice.
     val = val_data.having("val") or val_data.having("train") or val_data.having("test")
     held_out = {file.resolve() for file in val}
     rest = [file for file in train if file.resolve() not in held_out]

@@ -16,12 +16,14 @@ from support.tokenizer import BYTES
 
 PIECE = 1 << 16  # characters that are decoded at a time
 
+# Bytes that cannot be decoded become a NUL, so that `decode` can say in which line they are.
 codecs.register_error("as NUL", lambda error: ("\0", error.end))
 
 
 def decode(path: Path, file: io.BufferedReader | gzip.GzipFile) -> Iterator[str]:
     """The text in pieces, from UTF-8 or from what a BOM names, with \\n for every line end.
     NULs mark binary data, so they are refused, and no encoding is guessed from them."""
+    # With the NULs hidden from it, json's detection goes by the BOM alone.
     encoding = json.detect_encoding(file.peek(4)[:4].replace(b"\0", b"?"))
     text = io.TextIOWrapper(file, encoding, "as NUL")
     line = 1
@@ -73,6 +75,7 @@ def is_records(path: Path, head: str, keys: Sequence[str] = ("text",)) -> bool:
     prose_follows = re.match(r"\s*\{.*\}\s*\n\s*\w", head)
     if not begins_with_object or prose_follows or name.endswith(".ipynb"):
         return False
+    # One object may be any JSON. Records have a key of text or chat, or more objects follow.
     has_key = any(re.search(f'"{re.escape(key)}" *:', head) for key in (*keys, "messages"))
     has_more_objects = bool(re.search(r"\n\ufeff?\{", head.lstrip()))
     return has_key or (has_more_objects and not name.endswith(".txt"))

@@ -51,7 +51,9 @@ class Source(NamedTuple):
         return (self.dtype.names or ())[1:]
 
     def read(self, at: int, count: int) -> np.ndarray:
-        """The file is opened anew each time. So threads share nothing, thousands of shards hold no
+        """`count` entries, from position `at` of this range.
+
+        The file is opened anew each time. So threads share nothing, thousands of shards hold no
         descriptors, and a file that is no longer the one that the run started on is noticed."""
         if self.content is not None:
             return self.content[self.skip + at :][:count]
@@ -117,7 +119,7 @@ def _open_by_header(path: Path, head: bytes) -> Source | None:
     if path.suffix.lower() == ".bin" and index.exists():
         return _open_megatron(path, index)
     magic, version, count = struct.unpack("<2iI", head.ljust(12))
-    if magic in (20240520, 20240801):
+    if magic in (20240520, 20240801):  # llm.c
         dtype, tokenizer = _LLM_C_VERSIONS[version]
         return Source(path, np.dtype(dtype), count, tokenizer, offset=1024)
     if head.startswith(b"PK\3\4"):
@@ -129,9 +131,11 @@ def _apparent_bits(path: Path, size: int) -> int:
     """How wide a file's tokens look. Read as uint16, the upper words of wider ones are almost 0."""
     sample = b""
     for quarter in range(4):
-        start = size * quarter // 32 * 8
+        start = size * quarter // 32 * 8  # rounded down to a multiple of 8 bytes
         sample += read_bytes(path, start, min(4096, (size - start) // 8 * 8))
     largest = np.frombuffer(sample, "<u2").reshape(-1, 4).max(0, initial=0).tolist()
+    # `largest` has a maximum for each of the four words in 8 bytes. In tokens of 32 bits, words 1
+    # and 3 are the upper halves; in tokens of 64 bits, words 2 and 3 are both 0.
     if size < 32 or 8 * max(largest[1::2]) >= min(512, max(largest[::2])):
         return 16
     return 32 if any(largest[2:]) else 64
@@ -153,6 +157,7 @@ def _open_without_header(path: Path, size: int, token_dtype: str | None) -> Sour
         tokenizer = _read_meta(meta)
     elif is_nanogpt and dtype.itemsize == 2:
         tokenizer = GPT2
+    # This rounds up, so that `open_tokens` notices a last token that is cut in two.
     length = (size + dtype.itemsize - 1) // dtype.itemsize
     return Source(path, dtype, length, tokenizer, is_headerless=True)
 
@@ -164,6 +169,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 @functools.cache
 def _read_meta(path: Path) -> Tokenizer:
+    """The tokenizer in nanoGPT's meta.pkl, whose "itos" gives each token's character."""
     try:
         meta = _PlainUnpickler(io.BytesIO(path.read_bytes())).load()
         alphabet = [str(meta["itos"][token]) for token in range(len(meta.get("itos", [])))]

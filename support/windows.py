@@ -78,10 +78,10 @@ class Tokens:
         count = min(count, self.length - start)
         entries = np.full(count, np.array((0, True, False), _ENTRY))
         done = 0
-        while done < count:
+        while done < count:  # each turn copies what one file has of them
             number = bisect.bisect_right(self._ends, start + done)
             source = self._parts[number]
-            left = self._ends[number] - start - done
+            left = self._ends[number] - start - done  # from here to the end of that file
             at = source.length - left
             part = source.read(at, min(left, count - done))
             place = entries[done : done + len(part)]
@@ -107,11 +107,11 @@ class Tokens:
 
     @functools.cached_property
     def windows(self) -> Sequence[int]:
-        """Where each begins. Unless tools.prepare has packed the conversations, that is done here:
-        a window takes as many whole ones as fit, and only one that is too long for any is cut."""
+        """Where each window begins. Unless tools.prepare has packed the conversations, that is done
+        here: a window takes as many whole ones as fit, and only one too long for any is cut."""
         if not self.packs_itself:
             return range(0, self.length - self.seq_len, self.seq_len)
-        edges = []
+        edges = []  # where each conversation begins, and where the last one ends
         for at in range(0, self.length, 1 << 20):
             edges += (at + np.flatnonzero(self.read(at, 1 << 20)["first"])).tolist()
         edges.append(self.length)
@@ -137,11 +137,14 @@ class Tokens:
         return row
 
     def _mark_padding(self, row: np.ndarray) -> None:
-        """tools.prepare fills a window up by repeating an unscored end of turn."""
+        """Give the padding of a packed window the token -1. tools.prepare fills a window up by
+        repeating an unscored end of turn."""
         inputs = row[:-1]
         last = inputs[-1]
+        # The real tokens end with the last entry that is scored or differs from the final one.
         n_real = np.flatnonzero((inputs != last) | inputs["scored"]).max(initial=0) + 1
         is_repeated = n_real < len(inputs) - 1
+        # One such token alone is padding only if it is the end of a turn.
         if is_repeated or last["token"] == self.sources[0].tokenizer.end_of_text:
             row["token"][n_real:] = -1
 

@@ -27,7 +27,7 @@ from support.history import PASSAGE, History, history_of, passage_hashes
 from support.loader import Sequences
 from support.manifests import longest_context, old_config
 from support.probe import check_code
-from support.splits import Files, roles_of
+from support.splits import Files, uses_of
 from support.token_files import Source, read_prepared
 from support.tokenizer import Tokenizer
 from support.windows import Tokens, padding
@@ -60,7 +60,7 @@ def _files_to_score(path: Path, args: argparse.Namespace, history: History) -> l
     if prepared and not prepared.get("has_val_files"):  # tools.prepare chose the split, not a user
         return files
     names = names_within(path, files)
-    named = Files(names, roles_of(names.values()))
+    named = Files(names, uses_of(names.values()))
     return named.having("val") or named.having("test") or files
 
 

@@ -67,7 +67,7 @@ def test_any_thousand_sequences_hold_each_source_within_a_few_of_its_share(n_sou
     for source, weight in enumerate(weights):
         running = np.cumsum(dealt[:, 0] == source)
         assert abs(running[1000:] - running[:-1000] - 1000 * weight / sum(weights)).max() < 3
-        counts = range(*(dealer.deal(n, source)[1] for n in (first, first + 3000)))
+        counts = range(*(dealer.count(n, source) for n in (first, first + 3000)))
         assert dealt[dealt[:, 0] == source, 1].tolist() == list(counts) and (weight or not counts)
 
 

@@ -148,9 +148,9 @@ def test_a_descendant_does_not_validate_on_what_an_ancestor_trained_on(tmp_path,
 def test_a_later_rule_does_not_move_a_recorded_split(tmp_path, monkeypatch):
     data = folder_of(tmp_path, "a.txt b.txt test.txt")
     manifest = manifest_of(opened(data))
-    monkeypatch.setattr(support.corpus, "roles_of", lambda names: dict.fromkeys(names, "train"))
-    for name in "roles_in_release_1", "roles_in_release_2":
-        monkeypatch.setattr(support.corpus, name, support.corpus.roles_of)
+    monkeypatch.setattr(support.corpus, "uses_of", lambda names: dict.fromkeys(names, "train"))
+    for name in "uses_in_release_1", "uses_in_release_2":
+        monkeypatch.setattr(support.corpus, name, support.corpus.uses_of)
     assert manifest_of(opened(data))["data"] != manifest["data"]
     assert manifest_of(opened(data, manifest)) == manifest
 

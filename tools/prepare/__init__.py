@@ -21,7 +21,7 @@ import numpy as np
 
 from support.data_files import find_files, names_within
 from support.errors import UsageError, one_line_errors
-from support.splits import Files, choose_files, describe_split, roles_of
+from support.splits import Files, choose_files, describe_split, uses_of
 from support.tokenizer import Tokenizer
 from support.windows import check_cuts
 from tools._common import cli, tokenizing
@@ -63,7 +63,7 @@ def _find_inputs(args: argparse.Namespace) -> tuple[list[Path], list[Path], list
             everything.extend(all_files)
             top = path.parent if len(paths) > 1 else path  # one input's own name says nothing
             names |= names_within(top, files)
-        return Files(names, roles_of(names.values()))
+        return Files(names, uses_of(names.values()))
 
     train, val = choose_files(named(args.inputs), named([args.val_data] if args.val_data else []))
     both = {file.resolve() for file in train} & {file.resolve() for file in val}
