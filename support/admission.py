@@ -75,12 +75,14 @@ def _read_records(folder: RunFolder, newest: Checkpoint | None) -> tuple[Json | 
         is_new = last is None and "launch" not in report
         if is_new and checkpoint.exists(folder.path / "metrics.jsonl"):
             raise UsageError(f"{folder.name} has another's metrics.jsonl: use a new --out-dir")
-    return last, report.get("step") if report.get("state") == "finished" else None
+    finished_at = report.get("step") if report.get("state") == "finished" else None
+    return last, finished_at
 
 
 def _open_parent(
     settings: Json, last: Json | None, ranks: Ranks, held: contextlib.ExitStack
 ) -> Checkpoint | None:
+    """The checkpoint that --init-from or --branch-from names, if any. `held` keeps it locked."""
     problem = "--init-from or --branch-from is not as on rank 0: give all nodes the same flags"
     require_same(ranks, ("init_from" in settings, "branch_from" in settings), problem)
     named = parents.named_by(settings)

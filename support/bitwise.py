@@ -90,7 +90,8 @@ class ExactBucket(parallel.Bucket):
         self.my_grads = self._rounded.copy_(self._sums)
 
     def squares(self) -> list[Tensor]:
-        """No layout cuts a block, so within one a fixed order is enough."""
+        """Terms that add up exactly to the squared norm of this rank's gradients. No layout cuts a
+        block, so within one a fixed order is enough: its halves are added until one is left."""
         terms: list[Tensor] = []
         for piece in self.my_grads.split(1 << 22):
             sums = piece.view(-1, self.BLOCK).square()
@@ -151,7 +152,8 @@ def _in_own_graph(function: Callable, x: Tensor) -> Tensor:
 
 
 def choose_threads(so_far: int | None) -> int:
-    """A kernel's sums depend on its threads, so the number of ranks must not decide those."""
+    """OMP_NUM_THREADS if the user has set it, or else the number that the run has used `so_far`.
+    A kernel's sums depend on its threads, so the number of ranks must not decide those."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     is_torchruns_default = asked == "1" and from_launcher("LOCAL_WORLD_SIZE") > 1
     if asked.isdigit() and not is_torchruns_default:

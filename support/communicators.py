@@ -18,7 +18,8 @@ def groups_of_a_step(mesh: parallel.Mesh, cfg: Config) -> list[parallel.Group]:
         kinds.append(mesh.of_expert)
     for replicas in kinds:
         groups += [replicas.sharers, replicas.copies]
-    return list({group.handle: group for group in groups if group.size > 1}.values())
+    by_communicator = {group.handle: group for group in groups if group.size > 1}
+    return list(by_communicator.values())
 
 
 def open_communicators(mesh: parallel.Mesh, cfg: Config, large: int = 1 << 24) -> None:

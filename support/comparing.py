@@ -26,6 +26,7 @@ def agree(
     Small inputs would hide a cap or a clamp, so there are large ones too, and an edit may act only
     in training or only outside it. bfloat16 is too coarse to show either: it only tries a kernel.
     """
+    # Each trial is (whether in training, the scale of the inputs, the tolerance).
     trials = [(True, 1, _TOLERANCE[dtype])]
     if dtype != torch.bfloat16:
         trials += [(training, 100, 10 * _TOLERANCE[dtype]) for training in (True, False)]
@@ -53,6 +54,7 @@ def _random_state(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         seed = 0
         for part in module.modules():
+            # Work on copies of its two tables, and put the original attributes back at the end.
             undo.callback(vars(part).update, dict(vars(part)))
             vars(part).update(_parameters=dict(part._parameters), _buffers=dict(part._buffers))
             for name, param in list(part.named_parameters(recurse=False)):
@@ -111,4 +113,5 @@ def _is_close(found: Tensor, wanted: Tensor, tolerance: float) -> bool:
     if found.shape != wanted.shape or found.dtype != wanted.dtype:
         return False
     largest = wanted.abs().max()
+    # A NaN fails the first comparison, and an infinite `wanted` the second.
     return bool(found.sub(wanted).abs_().max() <= tolerance * largest < torch.inf)

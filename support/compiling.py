@@ -58,6 +58,7 @@ def compile_layers(net: Transformer, cfg: Config, shapes_vary: bool) -> None:
         is_static_block = isinstance(module, Block) and _has_static_shapes(module.ffn)
         if is_norm or (in_blocks and (is_static_block or is_attention)):
             module.compile()
+        # The element-wise methods are also compiled on their own, for where no block is.
         for name in "rotate", "activation", "dropout", "stats":
             method = getattr(module, name, None)
             if isinstance(method, HeadInBlocks):
@@ -67,7 +68,8 @@ def compile_layers(net: Transformer, cfg: Config, shapes_vary: bool) -> None:
 
 
 def _has_static_shapes(ffn: nn.Module) -> bool:
-    """A dense one has, and so have experts whose `visit` is the fast one."""
+    """Whether its tensors have the same shapes for any tokens. A dense feed-forward's do, and so do
+    those of experts whose `visit` fast_paths.py has replaced."""
     return hasattr(ffn, "activation") or "visit" in vars(ffn)
 
 

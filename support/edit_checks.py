@@ -69,8 +69,9 @@ def check_replicas_agree(net: model.Transformer, ranks: Ranks) -> None:
         mine[f"{shard.name}.requires_grad"] = shard.param.requires_grad
 
     def differing(everyones: list[dict[str, int]]) -> list[str]:
-        some = {name: value for its in everyones for name, value in its.items()}
-        return [name for its in everyones for name in its if its[name] != some[name]]
+        """A rank has only some names. Compare its values with those of the last that has each."""
+        last = {name: value for of_rank in everyones for name, value in of_rank.items()}
+        return [name for of_rank in everyones for name in of_rank if of_rank[name] != last[name]]
 
     if names := ranks.together(lambda: mine, differing):
         raise RunError(

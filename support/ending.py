@@ -24,11 +24,12 @@ class Stop(NamedTuple):
 
 
 def should_restart(stops: list[Stop]) -> bool:
-    """Whether some nodes are going, and the others should go on without them."""
+    """Whether some nodes are going, and the others should go on without them. They should not if
+    one of their own ranks has a reason to stop. There is one Stop for each rank."""
     launchers = {stop.launcher for stop in stops}
     staying = {stop.launcher for stop in stops if not stop.is_taken_away}
-    is_disturbed = any(stop.reason for stop in stops if stop.launcher in staying)
-    return may_restart() and 0 < len(staying) < len(launchers) and not is_disturbed
+    wants_to_stop = any(stop.reason for stop in stops if stop.launcher in staying)
+    return may_restart() and 0 < len(staying) < len(launchers) and not wants_to_stop
 
 
 def exit_code(stops: list[Stop]) -> int:

@@ -17,6 +17,7 @@ from checkpoint import CheckpointError, Ranks
 from parallel import EditError
 
 Result = TypeVar("Result")
+# How to need less memory. It follows the word "lower" in a message.
 SMALLER = "--micro-batch-size, or use --recompute, --shard-weights, --tp or --pp"
 
 
@@ -29,7 +30,7 @@ class UsageError(RunError):
 
 
 class RankError(UsageError):
-    """One that only this rank may know of."""
+    """An error that only this rank may know of, so this rank prints it, whichever it is."""
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -42,7 +43,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def _as_one_line(error: Exception, if_out_of_memory: str) -> RunError | None:
-    """None for a bug, whose traceback is needed."""
+    """The error as a RunError, or None for a bug, whose traceback is needed."""
     if isinstance(error, RunError):
         return error
     if isinstance(error, CheckpointError | EditError):
@@ -129,7 +130,7 @@ def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
         signal.signal(-code, signal.SIG_DFL)
         support.hold_signals(False)
         signal.raise_signal(-code)
-        code = 128 - code  # a container's first process outlives that
+        code = 128 - code  # a container's first process outlives that, and exits with 128 + N
     # Skip Python's slow tear-down, in which gloo can abort, and the peers of a failed rank can
     # overtake it. A success unwinds first, so that `python -m cProfile` can write its file.
     if code:

@@ -27,8 +27,10 @@ Module = Any  # it is known by its attributes, as an edit may rename its class
 
 
 class Path(NamedTuple):
-    name: str  # of the class and the method
-    sign: str  # an attribute that only modules of that class have
+    """A method that has a faster equivalent, with how to build that and how to check it."""
+
+    name: str  # of the class and the method, such as "Head.stats"
+    known_by: str  # a module is of that class if it has the method and an attribute of this name
     build: Callable[[Module, Any], Callable]  # the equivalent, from a module and its joined weights
     agrees: Callable[..., bool]  # takes a module, its method, the equivalent and the model
     weights: Callable[[Module], list[Tensor]] = lambda _: []  # those that are to be joined
@@ -70,13 +72,16 @@ class FastPaths:
     pipeline, and `refused` names those that it could not take."""
 
     def __init__(self, net: model.Transformer, cfg: Config, packed: bool, ranks: Ranks) -> None:
-        self._joined: list[tuple[Module, str, Callable, Sequence[Tensor]]] = []
+        # Each replaced method: its module, its name, the plain method and the joined weights. If
+        # one of those weights is frozen or gets a hook later, `observe` puts the plain one back.
+        self._replaced: list[tuple[Module, str, Callable, Sequence[Tensor]]] = []
         self.refused: list[str] = []
         self.packs_documents = False
         for path in _suitable(cfg, packed):
             modules = [
-                x for x in net.modules() if hasattr(x, path.sign) and hasattr(x, path.method)
+                x for x in net.modules() if hasattr(x, path.known_by) and hasattr(x, path.method)
             ]
+            # Build and check one for each module. If any fails on any rank, none is used.
             equivalents = None
             with contextlib.suppress(Exception):  # an edit may need more than the check gives it
                 equivalents = [_checked(path, module, net) for module in modules]
@@ -86,7 +91,7 @@ class FastPaths:
                 continue
             for module, fast in zip(modules, equivalents or [], strict=True):
                 plain = getattr(module, path.method)
-                self._joined.append((module, path.method, plain, path.weights(module)))
+                self._replaced.append((module, path.method, plain, path.weights(module)))
                 setattr(module, path.method, fast)
             self.packs_documents |= path.method == "attend"
 
@@ -100,8 +105,10 @@ class FastPaths:
 
     @contextlib.contextmanager
     def observe(self, what: object, batch: Any) -> Iterator[None]:
+        """Go back to a plain method whose weights can no longer be joined, and give a batch its
+        documents in the form that the packed attention needs."""
         if what is parallel.Phase.DATA:  # a weight may have been frozen since the last step
-            for module, method, plain, weights in self._joined:
+            for module, method, plain, weights in self._replaced:
                 if not _learn_as_one(weights):
                     setattr(module, method, plain)
         if self.packs_documents and batch and not isinstance(batch.document_starts, Documents):
@@ -110,18 +117,21 @@ class FastPaths:
 
 
 def _learn_as_one(weights: Sequence[Any]) -> bool:
-    """Joined weights get their gradients together, and past any hook of their own."""
+    """Whether the weights can stay joined. They get their gradients together, and past any hook of
+    their own. So each has to be frozen exactly if its bucket is, and to have no hook."""
     return all(x.requires_grad != x.shard.bucket.frozen and not x._backward_hooks for x in weights)
 
 
 def _checked(path: Path, module: Module, net: model.Transformer) -> Callable | None:
-    """The equivalent of the module's method, if it is one."""
+    """The fast version of the module's method, or None if the two do not compute the same."""
     weights = path.weights(module)
     fast = path.build(module, joined_matmuls.join(weights) if weights else None)
     plain = getattr(module, path.method)
     if len(inspect.signature(plain).parameters) != len(inspect.signature(fast).parameters):
         return None
 
+    # The comparison gives the module random weights, which `fast`, a view of the real ones,
+    # would not see. So the version that is compared is built anew at each call.
     def on_random_weights(*args: object) -> object:
         weights = path.weights(module)
         return path.build(module, torch.cat(weights) if weights else None)(*args)
@@ -222,7 +232,7 @@ def _experts_agree(
 
 
 def _visits_agree(moe: Module, plain: Callable, fast: Callable, net: model.Transformer) -> bool:
-    """With tokens for every expert, and with all of them for one."""
+    """Compare `visit` with tokens for every expert, and with all of them for one."""
     device = net.setup.mesh.device
     x = _activations(net, 3 * len(moe.experts) + 64)
     gates = random([len(x), net.cfg.moe_top_k], device)
@@ -231,7 +241,7 @@ def _visits_agree(moe: Module, plain: Callable, fast: Callable, net: model.Trans
 
 
 def _runs_agree(moe: Module, plain: Callable, fast: Callable, net: model.Transformer) -> bool:
-    """The same two cases, from two senders."""
+    """Compare `run` on tokens from two senders: spread over the experts, and all for one."""
     n = len(moe.experts)
     x = _activations(net, 10 * n)
     spread = [[3] * n, [7] * n]
@@ -243,17 +253,19 @@ def _runs_agree(moe: Module, plain: Callable, fast: Callable, net: model.Transfo
 # --- The paths -----------------------------------------------------------------------------------
 
 
-def _one_matmul(name: str, sign: str, matrices: list[str]) -> Path:
+def _one_matmul(name: str, known_by: str, matrices: list[str]) -> Path:
+    """The path for a method that multiplies one input by each of the `matrices` named."""
+
     def weights(module: Module) -> list[Tensor]:
         return [getattr(module, matrix) for matrix in matrices]
 
     def build(module: Module, joined: Tensor) -> Callable:
         return partial(joined_matmuls.project, list(map(len, weights(module))), joined)
 
-    return Path(name, sign, build, _products_agree, weights)
+    return Path(name, known_by, build, _products_agree, weights)
 
 
-def _of_experts(moe: Module) -> list[Tensor]:
+def _weights_of_experts(moe: Module) -> list[Tensor]:
     return [weight for expert in moe.experts for weight in (expert.gate, expert.up, expert.down)]
 
 
@@ -266,15 +278,15 @@ _GATE_AND_UP = _one_matmul("FeedForward.project", "tp", ["gate", "up"])
 _DOCUMENTS = Path("Attention.attend", "project", lambda *_: packed_attention.attend, _attends_agree)
 _ALL_EXPERTS = Path(
     name="MixtureOfExperts.visit",
-    sign="experts",
+    known_by="experts",
     build=lambda moe, joined: partial(joined_matmuls.visit, moe, joined),
     agrees=_visits_agree,
-    weights=_of_experts,
+    weights=_weights_of_experts,
 )
 _MY_EXPERTS = Path(
     name="MixtureOfExperts.run",
-    sign="experts",
+    known_by="experts",
     build=lambda _, joined: partial(joined_matmuls.run_experts, joined),
     agrees=_runs_agree,
-    weights=_of_experts,
+    weights=_weights_of_experts,
 )

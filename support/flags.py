@@ -50,7 +50,7 @@ def _make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"nanoshard {VERSION}")
     for name, field in FIELDS.items():
         flag = field.metadata["flag"]
-        if flag.group:
+        if flag.group:  # the first flag of a group names it, and those after it join it
             group = parser.add_argument_group(flag.group)
         text = flag.text.replace("%", "%%")
         if field.default is not None:

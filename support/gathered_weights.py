@@ -40,9 +40,10 @@ class GatheredWeights:
 
     def __init__(self, net: model.Transformer, data_parallel: parallel.DataParallel) -> None:
         self._whole: list[parallel.Bucket] = []  # those of which this rank has the originals
+        # Their parameters hold the gathered copy inside the layer, and the original outside it.
         self._gathered: dict[parallel.Shard, Tensor] = {}
         self._originals: dict[parallel.Shard, Tensor] = {}
-        self._partial: set[parallel.Shard] = set()
+        self._partial: set[parallel.Shard] = set()  # these are unavailable outside their layer
         for bucket in data_parallel.buckets:
             is_mixed = bucket.weights.dtype != bucket.my_weights.dtype
             if is_mixed and bucket.sharers.size == 1 and not bucket.zero3:

@@ -63,14 +63,15 @@ def _choose_device(cfg: Config) -> str:
 
 
 def _has_fast_bfloat16(device: str) -> bool:
-    """Elsewhere it is emulated, and on a GPU attention then stores all its scores."""
+    """Whether the hardware computes in bfloat16. Elsewhere it is emulated, and on a GPU attention
+    then stores all its scores."""
     if device == "cuda":
         return torch.cuda.get_device_capability(from_launcher("LOCAL_RANK")) >= (8, 0)
     return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def device_of(cfg: Config) -> torch.device:
-    """This rank's."""
+    """This rank's device."""
     if cfg.device == "cuda":
         return torch.device("cuda", from_launcher("LOCAL_RANK"))
     return torch.device(cfg.device)
@@ -134,7 +135,7 @@ def start_mesh(cfg: Config) -> parallel.Mesh:
 
 
 def send(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pinned memory, a copy does not wait for the GPU."""
+    """Copy a CPU tensor to the device. From pinned memory, a copy does not wait for the GPU."""
     if device.type == "cuda":
         return x.pin_memory().to(device, non_blocking=True)
     return x.to(device)

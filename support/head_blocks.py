@@ -24,6 +24,7 @@ class HeadInBlocks:
         self._rows_on_a_gpu = 8192
 
     def block_size(self, x: Tensor) -> int:
+        """How many rows of the vocabulary a block has."""
         return 4096 // x.itemsize if x.is_cpu else self._rows_on_a_gpu
 
     def compile(self) -> None:

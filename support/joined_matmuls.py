@@ -33,6 +33,7 @@ def join(weights: Sequence[Tensor]) -> nn.Parameter:
     joined.data = bucket.weights.view(-1)[place].view(shape)
     if bucket.zero3:
         bucket.release()
+    # A shard of its own tells the bucket where the gradient of the joined matrix goes.
     shard = parallel.Shard(shards[0].name, shape, "input", parallel.Group(), shards[0].replicas)
     shard.bucket = bucket
     bucket._places[shard] = place
@@ -59,7 +60,8 @@ def visit(
 def run_experts(
     joined: Tensor, experts: nn.ModuleList, tokens: Tensor, counts: list[list[int]]
 ) -> Tensor:
-    """`parallel.run_experts`."""
+    """`parallel.run_experts` with all experts at once. The tokens are in the order of `counts`,
+    which says how many each sender has for each expert."""
     if len(tokens) == 0:
         return parallel.run_experts(list(experts), tokens, counts)
     numbers = torch.arange(len(experts)).repeat(len(counts))  # the expert of each count
@@ -73,6 +75,7 @@ def _through_experts(experts: Any, joined: Tensor, tokens: Tensor, destinations:
     by_expert = joined.view(len(experts), 3 * hidden_size, -1)
     gate_and_up, down = by_expert.split([2 * hidden_size, hidden_size], dim=1)
 
+    # grouped_mm needs the tokens sorted by expert, and the place where each expert's end.
     narrow = torch.uint8 if len(experts) < 256 else torch.int32  # a GPU sorts a byte at a time
     in_order, order = destinations.to(narrow).sort(stable=True)
     places = torch.empty_like(order)  # of each token in that order

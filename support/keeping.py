@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 
 def after_launch(request: Request, last: Json | None, has_saved: bool) -> Request:
-    """The request, completed from the last line of launches.jsonl."""
+    """The request, completed from the `last` line of launches.jsonl."""
     if last is None:
         return request
     if has_saved:
@@ -42,7 +42,7 @@ def after_launch(request: Request, last: Json | None, has_saved: bool) -> Reques
         return request
     _check_flags_exist(last, "give the whole command again, with its --data")
     names = {*last["given"], "dtype"}
-    if request.settings.keys() & PARENTS:
+    if request.settings.keys() & PARENTS:  # a new parent takes the place of the earlier one
         names -= {*PARENTS}
     return _keep(request, last, names)
 
@@ -61,6 +61,7 @@ def after_trunk(request: Request, trunk: Checkpoint | None) -> Request:
 
 def _of_a_saved_run(line: Json) -> set[str]:
     """The settings that stay as they were. The model's shape comes from the checkpoint."""
+    # A default that follows another flag, as --min-lr does --lr, is worked out again.
     following = {*FOLLOWERS} - {*line["given"]}
     return FIELDS.keys() - {*SHAPE} - following
 
@@ -68,10 +69,11 @@ def _of_a_saved_run(line: Json) -> set[str]:
 def _keep(request: Request, line: Json, names: set[str]) -> Request:
     """Add the settings of these names from a launch's line, but for those of a single launch."""
     earlier = line["settings"]
-    own = OF_A_LAUNCH
+    not_kept = OF_A_LAUNCH
     if earlier.get("bitwise") and request.settings.get("bitwise", True):
-        own = own - {*bitwise.FLAGS}
-    kept = {name: earlier[name] for name in names & FIELDS.keys() - own if name in earlier}
+        not_kept = not_kept - {*bitwise.FLAGS}  # the bits depend on these, so they have to stay
+    names = names & (FIELDS.keys() - not_kept)
+    kept = {name: earlier[name] for name in names if name in earlier}
     kept = {name: value for name, value in kept.items() if value is not None}
 
     asked = dict(request.settings)
@@ -83,6 +85,7 @@ def _keep(request: Request, line: Json, names: set[str]) -> Request:
 
 
 def _sources(settings: Json) -> set[str]:
+    """The paths that --data or --mix names."""
     if settings.get("mix"):
         return {entry.rpartition("=")[0] for entry in mix_entries(settings["mix"])}
     return {settings["data"]} if settings.get("data") else set()

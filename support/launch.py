@@ -94,7 +94,8 @@ class Launch:
         parameters, and `plain_paths` are the methods whose fast path was not taken."""
         ranks, start = self.ranks, self._start
         self._parent_lock.close()
-        is_idle = start.finished_at == state.step >= self.cfg.steps  # so it changes nothing
+        # A launch of a run that has finished, and has no steps left, changes none of its records.
+        is_idle = start.finished_at == state.step >= self.cfg.steps
         if is_idle:
             ranks.on_rank_0(lambda: status.note_refusal(self.folder, None))
             self.is_evaluated = True
@@ -179,7 +180,9 @@ class Launch:
             self.console.say(f"digest {digest}")
         if self._history:
             status.report(self.folder, state, step, reason=reason, digest=digest)
-        ranks.together(lambda: None)  # once a rank has failed, torchrun ends the others
+        # Wait until rank 0 has written that: once a rank exits with a code, torchrun ends the rest.
+        ranks.together(lambda: None)
+        # Ask for this rank's stop again, as a signal may have come since.
         return ending.RESTART if restart else ending.exit_code([*stops, self._my_stop()])
 
     def _my_stop(self) -> ending.Stop:
@@ -188,6 +191,7 @@ class Launch:
         return ending.Stop(launcher, self._emergency.reason, self._emergency.received, is_orphan)
 
     def fail(self, error: Exception) -> None:
+        """Record the failure. A rank that has only lost a peer lets that one be blamed."""
         self.watchdog.timeout = math.inf
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         has_lost_a_peer = not isinstance(error, RunError) and waits_for_a_peer(frames[-1])
@@ -198,6 +202,7 @@ class Launch:
             time.sleep(2.5)  # torchrun blames the earliest failure, in whole seconds
 
     def _report_failure(self, cause: str) -> None:
+        """A launch that was accepted has failed. One that was not only notes its refusal."""
         if self._state:
             status.report(
                 self.folder, "failed", self._state.step, rank=self.ranks.rank, error=cause

@@ -74,6 +74,7 @@ def _parse(text: bytes) -> Json | None:
 
 
 def _fits(name: str, value: object) -> bool:
+    """Whether a recorded value has its flag's type. A flag that no longer exists takes any."""
     if name not in FIELDS or value is None:
         return True
     kind = type_of(FIELDS[name])
@@ -96,7 +97,8 @@ def new_line(about: Manifest, parent: Checkpoint | None) -> Json:
 
 
 def with_line(folder: Path, previous: Json | None, line: Json) -> bytes:
-    """The file's content with one more line. A `previous` one from `first_line` is new too."""
+    """The file's content with one more line. If the file is empty, `previous` was made up by
+    `first_line`, and is written before it."""
     lines = _read(folder)
     if previous and last(folder) is None:
         lines.append(json.dumps(previous).encode())
@@ -108,7 +110,9 @@ def line_of(manifest: Manifest) -> Json:
     """The line of the launch that wrote a checkpoint, as far as the checkpoint tells."""
     settings = manifest["config"]
     given = manifest.get("given")
-    if given is None:  # before format 5 a manifest named the settings that follow others, if that
+    if given is None:
+        # Before format 5, a manifest listed only the settings that were not given, as "derived".
+        # Where it has no such list, a --min-lr of a tenth of --lr is taken for the default.
         follows_lr = "lr" in settings and settings["min_lr"] == settings["lr"] / 10
         following = manifest.get("derived", ["min_lr"] if follows_lr else [])
         given = [name for name in settings if name not in following]
@@ -127,5 +131,6 @@ def first_line(manifest: Manifest | None, status: Json) -> Json | None:
 
 
 def _unknown_launch(settings: Json, given: list[str]) -> Json:
+    """The line of a launch of which only the settings are known."""
     unknown: Json = {"command": [], "step": 0, "ranks": None, "versions": {}, "sources": {}}
     return unknown | {"settings": settings, "given": given}

@@ -36,7 +36,7 @@ def try_lock(file: IO) -> bool:
 
 
 def _holder(folder: Path) -> Json:
-    """Empty if there is none, or if it is being written."""
+    """The content of .holder. It is empty if there is none, or if it is being written."""
     try:
         holder = json.loads(checkpoint.read_bytes(folder / ".holder"))
     except (FileNotFoundError, ValueError):
@@ -58,6 +58,8 @@ class Lock:
     """Rank 0 holds one until it ends. Making it raises BlockingIOError if another job has it."""
 
     def __init__(self, folder: Path, launch: str, launchers: list[str]) -> None:
+        # One of our launchers was in the holder's launch, so that is over. It may still have its
+        # file locked, and so we lock a new one.
         if may_restart() and {*launchers} & {*_holder(folder).get("launchers", [])}:
             (folder / ".lock").unlink(missing_ok=True)
         self._file = (folder / ".lock").open("ab", buffering=0)

@@ -23,7 +23,7 @@ class _Journal:
         """It takes the place of any file of that name, so a launch that still has the old one open
         can no longer write into it."""
         self.path = folder.path / name
-        self.end = len(content)
+        self.end = len(content)  # the offset at which the next write goes
         self._unwritten = b""
         self._file = folder.write_for_good(name, content)
 
@@ -56,21 +56,25 @@ def _is_torn(line: bytes) -> bool:
     return _OPENING.startswith(line[: len(_OPENING)].rstrip(b"\0\r\n"))
 
 
-def take_back(content: bytes, resumed: int | None) -> tuple[bytes, bytes]:
-    """metrics.jsonl without our lines from the step `resumed` on, and that step's own line. With
-    None, all of ours go. Other people's lines stay. It is parsed from the end, as far as needed."""
+def cut_at_step(content: bytes, resumed_step: int | None) -> tuple[bytes, bytes]:
+    """Cut the content of metrics.jsonl back to the step after which a launch resumes.
+
+    Returns the lines that stay, and apart from them that step's own line. With lines for steps 1
+    to 5 and a `resumed_step` of 3, those are lines 1 and 2, and line 3. With None the run starts
+    from nothing, and all of our lines go. Lines that others have added always stay.
+    """
     lines = content.removesuffix(b"\n").split(b"\n")
-    kept = []  # of those after it, from the last to the first
+    kept = []  # those that were taken off the end and stay, from the last to the first
     resumed_line = b""
-    while lines and not resumed_line:
+    while lines and not resumed_line:  # from the end, as the lines before that one all stay
         line = lines.pop()
         step = _step_of(line)
         if step is None:
             if not _is_torn(line):
                 kept.append(line)
-        elif step == resumed:
+        elif step == resumed_step:
             resumed_line = line + b"\n"
-        elif resumed is not None and step < resumed:
+        elif resumed_step is not None and step < resumed_step:
             kept.append(line)
     return b"".join(line + b"\n" for line in lines + kept[::-1]), resumed_line
 
@@ -117,24 +121,27 @@ class _TensorBoard:
 
 
 class History:
-    """Both logs, as rank 0 writes them. A launch that resumes after step N first takes back
-    whatever came after N."""
+    """Both logs, as rank 0 writes them. A launch that resumes from the checkpoint of `resumed_step`
+    will do the later steps again, so it first removes them. A run that starts afresh has None."""
 
-    def __init__(self, folder: RunFolder, resumed: int | None, cfg: Config) -> None:
+    def __init__(self, folder: RunFolder, resumed_step: int | None, cfg: Config) -> None:
         self._folder = folder
-        self._resumed = resumed
+        self._resumed_step = resumed_step
         path = Path(folder.path, "metrics.jsonl")
         content = checkpoint.read_bytes(path) if checkpoint.exists(path) else b""
-        earlier, self._resumed_line = take_back(content, resumed)
+        earlier, self._resumed_line = cut_at_step(content, resumed_step)
         self.has_evaluation = "val_loss" in json.loads(self._resumed_line or "{}")
         self._lines = _Journal(folder, path.name, earlier + self._resumed_line)
-        self._tensorboard = _TensorBoard(folder, 0 if resumed is None else resumed + 1, cfg)
+        first_step = 0 if resumed_step is None else resumed_step + 1
+        self._tensorboard = _TensorBoard(folder, first_step, cfg)
 
     def add(self, metrics: Json) -> None:
         self._tensorboard.add(metrics)
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        if self._resumed_line and line["step"] == self._resumed:
-            self._lines.end -= len(self._resumed_line)  # a late evaluation extends its step's line
+        if self._resumed_line and line["step"] == self._resumed_step:
+            # The last launch stopped before it evaluated this step. The step's line is the last
+            # in the file, so write over it, with the evaluation added.
+            self._lines.end -= len(self._resumed_line)
             line = json.loads(self._resumed_line) | line
         self._lines.write(json.dumps(line).encode() + b"\n")
 

@@ -96,7 +96,8 @@ def of_the_settings(start: Start, flags: Json, is_idle: bool) -> Iterator[str]:
         if not math.isclose(last_rate, learning_rate(cfg, step), rel_tol=0.01):
             next_rate = learning_rate(cfg, step + 1)
             yield f"rate    the learning rate jumps from {last_rate:.3g} to {next_rate:.3g}"
-    if "warmup_steps" in flags and before.warmup_steps != cfg.warmup_steps <= step:
+    has_new_warmup = "warmup_steps" in flags and before.warmup_steps != cfg.warmup_steps
+    if has_new_warmup and cfg.warmup_steps <= step:
         yield f"WARNING: --warmup-steps counts from step 0, so it has no effect after step {step}"
 
 
@@ -111,6 +112,7 @@ def _is_default(name: str, plan: Plan) -> bool:
     """Whether a new run with all the other settings would get this value without the flag."""
     cfg = plan.cfg
     without = fill_in(dataclasses.replace(cfg, **{name: getattr(Config, name)}))
+    # `fill_in` does not know these two, which come from the model and from the data.
     defaults = {
         "head_dim": cfg.n_embd / cfg.n_head,
         "vocab_size": plan.data.tokenizer.about.get("size"),

@@ -53,6 +53,7 @@ def reference(q: Tensor, k: Tensor, v: Tensor, batch: Any) -> Tensor:
     group = q.shape[1] // k.shape[1]
     k, v = (t.repeat_interleave(group, dim=1) for t in (k, v))
     sizes = [stop - start for start, stop in itertools.pairwise(batch.document_starts.edges)]
+    # Lay the sequences end to end, attend within each document, and part the sequences again.
     parts = [torch.cat(t.split(1), dim=2).split(sizes, dim=2) for t in (q, k, v)]
     documents = zip(*parts, strict=True)
     results = [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in documents]

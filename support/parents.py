@@ -34,7 +34,7 @@ def reading(named: str, ranks: Ranks, earlier: Json | None = None) -> Iterator[C
 
     A flag that names a live run means a later step each time. So a launch that starts again takes
     the checkpoint of the `earlier` launch's note."""
-    within = "."
+    within = "."  # the checkpoint's path from `named`, where "." leaves the choice open
     if earlier and earlier["named"] == os.path.realpath(named):
         within = os.path.relpath(earlier["checkpoint"], earlier["named"])
 
@@ -53,4 +53,4 @@ def reading(named: str, ranks: Ranks, earlier: Json | None = None) -> Iterator[C
         require_same(ranks, manifest["crc32"], problem)
 
         yield Checkpoint(path, manifest, TrainState(**manifest["state"]))
-        ranks.together(lambda: None)
+        ranks.together(lambda: None)  # rank 0 holds the lock until all have read it

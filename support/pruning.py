@@ -45,6 +45,7 @@ def _set_aside_damaged(folder: RunFolder, step: int) -> None:
     for path in checkpoint.newest_first(folder.path):
         if checkpoint.step_of(path) <= step:
             break
+        # If this rank can verify it, it is not damaged: another node only fails to see it.
         with contextlib.suppress(checkpoint.Damaged):
             checkpoint.verify(path)
             raise UsageError(
@@ -64,7 +65,9 @@ def _mark_milestones(folder: RunFolder, keep_every: int) -> None:
 class Pruner:
     """Deletes all but the newest checkpoints, except those with a `keep` file or a reader."""
 
-    LOOK_AGAIN = 8  # at so many of the marked ones after each save, as a marker may be removed
+    # Checkpoints with a `keep` file are remembered, so that a save does not list them all. As the
+    # file may be removed, each save forgets this many of them, and so looks at those again.
+    LOOK_AGAIN = 8
 
     def __init__(self, folder: RunFolder, keep_last: int) -> None:
         self._folder = folder

@@ -72,7 +72,7 @@ def _agree_on_name(store: dist.Store, rank: int, world: int, name: str, seconds:
         store.add(f"{answer}/answered", 1)
         return answer
     deadline = time.monotonic() + seconds
-    while store.add(f"{name}/answered", 0) < world - 1:
+    while store.add(f"{name}/answered", 0) < world - 1:  # adding 0 reads the counter
         if time.monotonic() > deadline:
             raise dist.DistStoreError("some ranks did not join within --timeout")
         for peer in range(1, world):

@@ -41,6 +41,7 @@ def default_micro_batch(cfg: Config, world: int) -> int:
     else:
         most = mine
     most_tokens = 16384 if cfg.device == "cuda" else 2048
+    # An uneven split is filled up with dummies, which may add 5% to the sequences of a replica.
     allowed = mine * 1.05 if batch % dp else mine
     for size in range(min(most, most_tokens // cfg.seq_len), 0, -1):
         with_dummies = math.ceil(batch / size / dp) * size

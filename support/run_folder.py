@@ -37,9 +37,12 @@ class RunFolder:
 
     def enter(self, ranks: Ranks, timeout: float) -> None:
         """Lock the folder, on all ranks together, and make sure that all of them see the same."""
-        proof = self.path / f".tmp_{self.launch}"  # no node can have cached that it is missing
+        # Rank 0 makes this file, and a rank that sees it shares the folder. Its name is new, so no
+        # node can have cached that it is missing.
+        proof = self.path / f".tmp_{self.launch}"
 
         def look() -> int:
+            """The newest step that this rank sees, if it sees the proof."""
             with contextlib.suppress(FileExistsError):  # NFS then forgets that it was missing
                 self.path.mkdir(parents=True)
             if not checkpoint.exists(proof):
@@ -53,10 +56,11 @@ class RunFolder:
         newest = ranks.together(lambda: seen, max)
         on_every_rank(ranks, lambda: self._wait_to_see(newest, min(90, timeout / 2)))
         ranks.on_rank_0(proof.unlink)
-        if sys.platform == "linux":
+        if sys.platform == "linux":  # a path through a descriptor stays right after a rename
             self.path = Path(f"/proc/self/fd/{os.open(self.path, os.O_RDONLY)}")
 
     def _take_over(self, launchers: list[str]) -> None:
+        """On rank 0: make the folder, lock it, and remove the drafts of earlier launches."""
         if not self.has_run():
             self._check_is_outside_checkpoints()
         self.path.mkdir(parents=True, exist_ok=True)

@@ -23,6 +23,7 @@ class Change(NamedTuple):
     new: object
 
     def in_words(self, form: str = "{old} -> {new}") -> str:
+        """Such as "--lr 0.003 -> 0.001"."""
         labels = {"flag": dashed(self.name), "data": f"the {self.name} data"}
         label = labels.get(self.kind, f"the {self.name}")
         return f"{label} {form.format(old=shown(self.old), new=shown(self.new))}"
@@ -48,7 +49,8 @@ def describe(plan: Plan) -> Manifest:
 
 
 def _facts(about: Manifest) -> dict[tuple[str, str], object]:
-    """By kind and name. Data counts by its content, and not by its path."""
+    """What a description says, by kind and name, such as {("flag", "lr"): 0.003}. Data counts by
+    its content, and not by its path."""
     shape = read_shape(about)
     flags = old_config(about).flags() | vars(shape) | {"head_dim": shape.head_dim}
     ignored = *PATHS, "head_width"
@@ -89,9 +91,13 @@ def check_resume(own: Checkpoint, new: Manifest, given: Json, finished: Json | N
     for flag in PARENTS:
         _check_parent(own, flag, given.get(flag))
     changes = differences(own.manifest, new)
-    _refuse(own, [x for x in changes if _defines_the_weights(x)], "with --init-from")
-    fixed = [x for x in changes if x.kind == "data" or x.name == "seq_len"]
-    _refuse(own, fixed, "with --init-from or --branch-from")
+    _refuse_other_weights(own, changes)
+    needs_a_branch = [x for x in changes if x.kind == "data" or x.name == "seq_len"]
+    if needs_a_branch:
+        raise UsageError(
+            f"{own.path.resolve()} is of a run with {_in_words(needs_a_branch)}: use a new "
+            "--out-dir, with --init-from or --branch-from"
+        )
 
     if finished and new["config"]["steps"] <= finished["steps"]:
         changes = differences(own.manifest | {"config": finished}, new)
@@ -101,10 +107,13 @@ def check_resume(own: Checkpoint, new: Manifest, given: Json, finished: Json | N
 
 
 def check_branch(trunk: Checkpoint, new: Manifest, given: frozenset[str]) -> None:
-    """A branch may change its code and, where it is `given` their flags, its data and context."""
+    """Refuse to begin the run `new` as a branch of the checkpoint `trunk`, if it cannot continue
+    that. It may change its code and, where it is `given` their flags, its data and context."""
+    # A branch of a fine-tune may repeat its trunk's command, --init-from included. That flag has
+    # no effect on a branch, so it must not name another model than the trunk began with.
     _check_parent(trunk, "init_from", new["config"]["init_from"])
     changes = differences(trunk.manifest, new)
-    _refuse(trunk, [x for x in changes if _defines_the_weights(x)], "with --init-from")
+    _refuse_other_weights(trunk, changes)
     data = [change for change in changes if change.kind == "data"]
     if data and given.isdisjoint(["data", "val_data", "mix"]):
         raise UsageError(f"{trunk.path} is of a run with {_in_words(data)}: give --data")
@@ -122,11 +131,12 @@ def _in_words(changes: list[Change]) -> str:
     return ", ".join(change.in_words("{old} (now {new})") for change in changes)
 
 
-def _refuse(start: Checkpoint, changes: list[Change], how: str) -> None:
+def _refuse_other_weights(start: Checkpoint, changes: list[Change]) -> None:
+    changes = [change for change in changes if _defines_the_weights(change)]
     if changes:
         raise UsageError(
             f"{start.path.resolve()} is of a run with {_in_words(changes)}: use a new --out-dir, "
-            f"{how}"
+            "with --init-from"
         )
 
 
@@ -157,6 +167,7 @@ def _check_parent(start: Checkpoint, flag: str, named: str | None) -> None:
 
 
 def _check_can_go_on(start: Checkpoint, new: Manifest) -> None:
+    """Refuse a run that ends before `start`, or a --bitwise one that would get other bits."""
     step, last_step = start.state.step, new["config"]["steps"]
     if last_step < step:
         raise UsageError(

@@ -51,7 +51,7 @@ def make_plan(
         if is_fine_tune:
             base = start.manifest
             _check_fine_tune_has_data(told, base)
-        elif "updates" in start.manifest:
+        elif "updates" in start.manifest:  # it has an optimizer's state, which an import lacks
             old = start.manifest
         else:
             raise UsageError(
@@ -111,7 +111,7 @@ def inherit(told: Json, manifest: Manifest, is_own: bool = False) -> tuple[Json,
         remedy = "use a new --out-dir, or leave that flag out"
 
     shape = read_shape(manifest)
-    free = []
+    free = []  # the parts of the shape that this launch may change
     if not is_own:
         free.append("rope_theta")  # no weight depends on it
     if flag == "init_from":

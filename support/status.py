@@ -11,7 +11,7 @@ NAME = "status.json"
 
 
 def read(folder: RunFolder) -> Json:
-    """Empty if there is none, or if it is not ours."""
+    """The status. It is empty if there is no file, or if that is not one of ours."""
     try:
         status = json.loads(checkpoint.read_bytes(folder.path / NAME))
     except (FileNotFoundError, ValueError, RecursionError):
@@ -20,7 +20,8 @@ def read(folder: RunFolder) -> Json:
 
 
 def report(folder: RunFolder, state: str, step: int, **more: object) -> None:
-    """A launch's first failure stands, since it caused the others."""
+    """Write the status, unless this launch has already failed: its first failure stands, since it
+    caused the others."""
     with contextlib.suppress(OSError):
         old = read(folder)
         if old.get("state") == "failed" and old.get("launch") == folder.launch:

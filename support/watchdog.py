@@ -23,7 +23,8 @@ from support.errors import run_and_exit
 
 
 def waits_for_a_peer(frame: FrameType) -> bool:
-    """Of a thread's innermost frame. Every transfer is waited for in one of these two places."""
+    """Whether a thread with this innermost frame waits for another rank. Every transfer is waited
+    for in `Work.wait`, or in a function of torch.distributed, whose globals are its module's."""
     return frame.f_code is parallel.Work.wait.__code__ or frame.f_globals is vars(
         dist.distributed_c10d
     )
@@ -50,13 +51,14 @@ class Watchdog:
         self._emergency = emergency
         self._report_failure = report_failure
         self._was_born_an_orphan = rendezvous.was_born_an_orphan()
-        self._first_signal = math.inf  # the times at which these came
-        self._first_ctrl_c = math.inf
+        self._first_signal_at = math.inf  # the times at which these came
+        self._first_ctrl_c_at = math.inf
         self._place: tuple[int, int] | None = None  # where the training thread was seen, and
         self._since = math.inf  # since when it has stood there
 
-        # Python's handlers wait for the training thread. A byte comes through this pipe at once.
-        self._signals, wake_up = os.pipe()
+        # A signal's handler has to wait for the training thread. But Python also writes the
+        # signal's number into this pipe at once, as one byte.
+        self._signal_pipe, wake_up = os.pipe()
         os.set_blocking(wake_up, False)
         signal.set_wakeup_fd(wake_up, warn_on_full_buffer=False)
         support.hold_signals(False)
@@ -69,7 +71,7 @@ class Watchdog:
         return contextlib.nullcontext()
 
     def check_launcher(self) -> bool:
-        """Whether it has died, which is a reason to stop."""
+        """Whether torchrun has died. If so, this also asks the run to save and stop."""
         is_adopted = rendezvous.has_launcher() and os.getppid() != support.PARENT
         has_died = is_adopted or self._was_born_an_orphan
         if has_died:
@@ -77,11 +79,13 @@ class Watchdog:
         return has_died
 
     def _watch(self) -> None:
+        """The thread's loop. It wakes when a signal comes, and otherwise four times a second."""
         while True:
-            readable, _, _ = select.select([self._signals], [], [], 0.25)
+            readable, _, _ = select.select([self._signal_pipe], [], [], 0.25)
             if readable:
-                self._first_signal = min(self._first_signal, time.monotonic())
-                if signal.SIGINT in os.read(self._signals, 4096):
+                self._first_signal_at = min(self._first_signal_at, time.monotonic())
+                signal_numbers = os.read(self._signal_pipe, 4096)  # one byte for each signal
+                if signal.SIGINT in signal_numbers:
                     self._answer_ctrl_c(time.monotonic())
             self._leave_if_hopeless()
             self._check_progress(time.monotonic())
@@ -89,18 +93,20 @@ class Watchdog:
     def _leave_if_hopeless(self) -> None:
         """Before the first step there is nothing to save, and no reason to wait."""
         is_abandoned = self.check_launcher() and not self.is_training
-        waits_in_vain = not self.has_joined and time.monotonic() > self._first_signal + self.JOINING
+        stop_joining_at = self._first_signal_at + self.JOINING
+        waits_in_vain = not self.has_joined and time.monotonic() > stop_joining_at
         if is_abandoned or waits_in_vain:
             os._exit(1)
 
     def _answer_ctrl_c(self, now: float) -> None:
-        if now > self._first_ctrl_c + self.SECOND_CTRL_C and not self.is_saving:
+        """The first Ctrl-C is told that a save is coming. A later one quits without it."""
+        if now > self._first_ctrl_c_at + self.SECOND_CTRL_C and not self.is_saving:
             self._report_failure("Ctrl-C twice, without a save")
             os._exit(130)
-        if self._first_ctrl_c == math.inf and rendezvous.from_launcher("LOCAL_RANK") == 0:
+        if self._first_ctrl_c_at == math.inf and rendezvous.from_launcher("LOCAL_RANK") == 0:
             with contextlib.suppress(OSError):
                 os.write(2, b"\nfinishing the step to save it; Ctrl-C after 5 s quits at once\n")
-        self._first_ctrl_c = min(self._first_ctrl_c, now)
+        self._first_ctrl_c_at = min(self._first_ctrl_c_at, now)
 
     def _check_progress(self, now: float) -> None:
         """Report a training thread that has stood at one instruction for --timeout. NCCL's own

@@ -171,7 +171,7 @@ def test_a_log_that_lacks_the_checkpoints_line_takes_linear_time():
     def seconds(n):
         content = b"".join(b'{"step": %d, "note": "%s"}\n' % (x, b"x" * 200) for x in range(n))
         began = time.process_time()
-        assert support.logs.take_back(content, n) == (content, b"")
+        assert support.logs.cut_at_step(content, n) == (content, b"")
         return time.process_time() - began
 
     assert seconds(64_000) < 40 * seconds(8_000) + 0.1
