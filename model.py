@@ -7,7 +7,9 @@
 
 Start at `Block`. On a first reading, take every `all_gather` and `reduce_scatter` to return its
 input, as they do in one process, and `column_linear` and `row_linear` to be matmuls. The last
-section only saves time and memory: its docstrings give the plain formulas. Five things are special about this model:
+section only saves time and memory: its docstrings give the plain formulas.
+
+Five things are special about this model:
 
   - A matrix that ranks should split is declared with `Setup.matrix`. Anything else that you put in
     a layer (`nn.Linear`, `nn.LayerNorm`, `nn.Parameter`) is held whole by every rank of its stage.

@@ -42,7 +42,6 @@ from support.data import Data
 from support.digest import digest
 from support.errors import RunError, UsageError, run_and_exit
 from support.gathered_weights import GatheredWeights
-from support.gpu_memory import too_small
 from support.launch import Launch, start_launch
 from support.loader import Loader, Sequences
 from support.optimizers import Optimizer, learning_rate
@@ -82,11 +81,8 @@ def train(argv: Sequence[str]) -> int:
             after_commit=launch.pruner.after_commit,  # deletes old checkpoints
         )
 
-        out_of_memory = too_small(cfg, shape)  # an error that names a micro-batch size that fits
         try:
             loop(trainer, checkpointer, launch, emergency)
-        except torch.OutOfMemoryError:
-            raise out_of_memory from None
         except UsageError:  # bad data, which all ranks met together, between two updates
             checkpointer.emergency_save(state, *contents(trainer, launch))
             raise

@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import torch
+
 import support
 from checkpoint import Checkpoint, Emergency, Json, Manifest, TrainState
 from support import admission, ending, launches, metrics, opening, pruning, rendezvous, status
@@ -18,6 +20,7 @@ from support.config import Config
 from support.console import Console
 from support.errors import RunError, UsageError, attempt, on_every_rank, on_rank_0, one_line_errors
 from support.flags import parse_flags
+from support.gpu_memory import too_small
 from support.logs import History
 from support.probe import SOURCE
 from support.run_folder import RunFolder
@@ -32,7 +35,10 @@ def start_launch(argv: Sequence[str], emergency: Emergency, script: str) -> Iter
     try:
         with one_line_errors():
             launch.join(Path(script))
-            yield launch
+            try:
+                yield launch
+            except torch.OutOfMemoryError as error:
+                raise launch.if_out_of_memory or error from None
     except Exception as error:
         launch.fail(error)
         raise
@@ -48,6 +54,7 @@ class Launch:
         self._state: TrainState | None = None  # the trainer's, once the launch has its line
         self._history: History | None = None  # on rank 0
         self.is_evaluated = False  # whether the step at which the run stands has its evaluation
+        self.if_out_of_memory: RunError | None = None  # names a micro-batch size that fits
         self.folder = RunFolder(Path(), "", print)  # until `join` knows which
         self.watchdog = Watchdog(emergency, self._report_failure)
 
@@ -103,6 +110,7 @@ class Launch:
             on_rank_0(ranks, lambda: self._record(state.step))
             self._state = state
             self.is_evaluated = ranks.on_rank_0(lambda: self._open_logs(state.step))
+        self.if_out_of_memory = too_small(self.cfg, start.plan.shape)
         self.watchdog.is_training = True
         if ranks.size > 1:
             self.watchdog.timeout = self.cfg.timeout

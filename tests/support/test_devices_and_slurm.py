@@ -266,6 +266,14 @@ def test_running_out_of_memory_later_is_one_line_from_the_rank_that_did(out, all
     assert re.search("^error: rank 1 ran out of memory.*--micro-batch-size", job.output, re.M)
 
 
+def test_a_full_gpu_gets_the_advice_that_was_worked_out_before_the_step(out):
+    patch = """
+        support.launch.too_small = lambda *_: support.errors.RankError("<advice>")
+        before(train.Trainer, "step", fail(torch.OutOfMemoryError()), call=2)
+    """
+    assert "<advice>" in start(0, out, patch=patch).fails().error and status(out) == ("failed", 1)
+
+
 @quick
 @pytest.mark.parametrize(
     "files",
