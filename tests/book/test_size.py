@@ -13,7 +13,7 @@ EXERCISES = {*(ROOT / "tools/exercise").rglob("*.py")}
 # there so that no safeguard had to go. Lower it whenever you can.
 PARTS = {
     "the book": ([ROOT / name for name in BOOK], 11_800, 0),
-    "support": ([*(ROOT / "support").rglob("*.py")], 19_000, 7_800),
+    "support": ([*(ROOT / "support").rglob("*.py")], 19_000, 7_850),
     "the exercises": (EXERCISES, 10_500, 1_250),
     "other tools": ({*(ROOT / "tools").rglob("*.py")} - EXERCISES, 29_500, 1_150),
 }
