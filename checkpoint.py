@@ -523,9 +523,8 @@ class Checkpointer:
         final = self.out_dir / "checkpoints" / f"step_{step:08d}"
         draft = final.with_name(f".tmp_{final.name}_{self.launch}")
 
-        def commit(
-            parts: list[Manifest],
-        ) -> None:  # on rank 0, once every rank's file is on the disk
+        def commit(parts: list[Manifest]) -> None:
+            """On rank 0, once every rank's file is on the disk."""
             self.before_commit()
             _commit(draft, final, info | _join(parts), attachments)
             self.after_commit()

@@ -8,7 +8,7 @@ from torch import Tensor
 import model
 
 
-def forward(norm: model.Norm, x: Tensor) -> Tensor:
+def forward(norm: "model.Norm", x: Tensor) -> Tensor:  # in quotes, as an edit may rename the class
     return _Normalized.apply(x, norm.gain, norm.eps).to(norm.dtype)
 
 

@@ -49,7 +49,7 @@ def project(rows: list[int], joined: Tensor, x: Tensor) -> Sequence[Tensor]:
 
 
 def visit(
-    moe: model.MixtureOfExperts, joined: Tensor, x: Tensor, chosen: Tensor, gates: Tensor
+    moe: "model.MixtureOfExperts", joined: Tensor, x: Tensor, chosen: Tensor, gates: Tensor
 ) -> Tensor:
     """`MixtureOfExperts.visit` on a rank that has all the experts. It never waits for the GPU."""
     tokens = x.repeat_interleave(chosen.shape[1], dim=0)  # (N k, D)

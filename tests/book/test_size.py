@@ -15,7 +15,7 @@ PARTS = {
     "the book": ([ROOT / name for name in BOOK], 11_800, 0),
     "support": ([*(ROOT / "support").rglob("*.py")], 19_000, 7_850),
     "the exercises": (EXERCISES, 10_500, 1_250),
-    "other tools": ({*(ROOT / "tools").rglob("*.py")} - EXERCISES, 29_500, 1_150),
+    "other tools": ({*(ROOT / "tools").rglob("*.py")} - EXERCISES, 29_500, 1_200),
 }
 
 

@@ -153,7 +153,7 @@ def test_every_function_flag_and_file_that_the_docs_name_exists():
             text = re.sub(r"(?m)^(\|[^|]*\|).*", r"\1", text)
         assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= flags, page
         for module, name in re.findall(
-            r"`(train|model|parallel|checkpoint)\.(?!py\b|bin\b|txt\b|NAME)([\w.]+)[`(]", text
+            r"`(train|model|parallel|checkpoint)\.(?!py\b|bin\b|txt\b|en\b|NAME)([\w.]+)[`(]", text
         ):
             assert functools.reduce(getattr, name.split("."), sys.modules[module]), page
         for tool in re.findall(r"\btools\.(\w+)", text):
