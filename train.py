@@ -190,7 +190,6 @@ class Trainer:
         bucket = bitwise.make_sums_exact(self.model, cfg) if cfg.bitwise else parallel.Bucket
         dp = parallel.DataParallel(self.model.layers, dtype, mesh.shard_weights, bucket)
         self.data_parallel = dp
-        self.optimizer = Optimizer(cfg, dp)
         schedule = functools.partial(edit_checks.checked_schedule, cfg)  # parallel.make_schedule
         self.pipeline = parallel.Pipeline(self.model.chunks, mesh, dp, schedule, cfg.recompute)
         # This only watches the layers, and turns some mistakes of an edit into errors.
@@ -202,6 +201,9 @@ class Trainer:
         self.plain_paths = fast.refused  # those that stay as they are, for the opening lines
         if cfg.compile:
             compiling.compile_layers(self.model, cfg, data.packed and not fast.packs_documents)
+
+        # This comes last, so that the checks above can use the memory that its state will take.
+        self.optimizer = Optimizer(cfg, dp)
 
     def step(self) -> Json:
         """One update. Returns its metrics, which are the same on every rank."""
