@@ -66,6 +66,7 @@ def _has_fast_bfloat16(device: str) -> bool:
     """Whether the hardware computes in bfloat16. Elsewhere it is emulated, and on a GPU attention
     then stores all its scores."""
     if device == "cuda":
+        # Compute capability 8.0 is Ampere, the first generation with bfloat16 arithmetic.
         return torch.cuda.get_device_capability(from_launcher("LOCAL_RANK")) >= (8, 0)
     return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
@@ -87,17 +88,23 @@ def _choose_threads(cfg: Config) -> None:
 
 
 def _tune_linux(cfg: Config) -> None:
-    """glibc hands large freed blocks back to the kernel, and the next step faults them in again.
-    Under ZeRO-3 it still has to, or gathered layers would fragment the heap."""
+    """Make glibc's allocator keep freed memory, and keep threads from interrupting each other. By
+    default glibc hands large freed blocks back to the kernel, and the next step faults them in
+    again. Under ZeRO-3 it still has to hand them back, or gathered layers would fragment the
+    heap."""
     with contextlib.suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL("libc.so.6").mallopt
+        # Shrink the heap only once 2 GiB at its end are free. The value is the largest C int.
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         if cfg.shard_weights:
+            # A block of 10 MB or more may get its own mapping, which `free` returns to the kernel.
             mallopt(_M_MMAP_THRESHOLD, 10**7)
         else:
+            # Allow no such mappings, so that even large blocks come from the heap and are reused.
             mallopt(_M_MMAP_MAX, 0)
         if from_launcher("LOCAL_WORLD_SIZE") > 1:
-            # Otherwise gloo's threads interrupt the one that they wait for.
+            # Under SCHED_BATCH, a thread that wakes up does not take the core from a running one.
+            # Otherwise gloo's threads interrupt the very thread whose work they are waiting for.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
@@ -107,6 +114,7 @@ def _set_up_cuda(cfg: Config) -> None:
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     torch.backends.cuda.enable_cudnn_sdp(False)  # until fast_paths.py has tried it
     if cfg.bitwise:
+        # Eight workspaces of 4096 KiB: a setting with which cuBLAS gives the same bits every time.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS may not repeat
         os.environ["TORCHINDUCTOR_DETERMINISTIC"] = "1"  # autograd's thread sees only this default
         torch.use_deterministic_algorithms(True)

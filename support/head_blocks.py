@@ -28,7 +28,8 @@ class HeadInBlocks:
         return 4096 // x.itemsize if x.is_cpu else self._rows_on_a_gpu
 
     def compile(self) -> None:
-        """For two sizes, as the last block has its own."""
+        """Compile the two kernels. Each is compiled for up to two sizes, as the last block may be
+        smaller than the others."""
         self.stats = torch.compile(self.stats, dynamic=False)
         self.grad = torch.compile(self.grad, dynamic=False)
         self._rows_on_a_gpu *= 4  # in the same memory, as these make no float32 copies
@@ -50,6 +51,7 @@ def _logits_grad(logits: Tensor, targets: Tensor, logsumexp: Tensor, d_stats: Te
         tokens = torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device)
         return torch.where(tokens == targets.int(), grad + d_target, grad).to(logits.dtype)
     index = targets.clamp(0, logits.shape[-1] - 1)
+    # A target outside this block was clamped to a valid index, and adds zero there.
     return grad.scatter_add_(-1, index, d_target * (index == targets)).to(logits.dtype)
 
 
@@ -69,6 +71,7 @@ class _BlockStats(torch.autograd.Function):
             blocks.append(kernels.stats(logits, targets - number * size))
             # The budget is two bytes for each logit. So a run in bfloat16 keeps every block for
             # the backward pass, and one in float32 computes every second block again.
+            # `x.itemsize // 2` is 1 for bfloat16, 2 for float32 and 4 for float64.
             if keep and number % (x.itemsize // 2) == 0:
                 ctx.logits[number] = logits
         result = torch.stack(blocks)

@@ -17,12 +17,13 @@ from support.manifests import newest_manifest, old_config, origin_of
 from support.token_files import Source, is_tokens
 
 PASSAGE = 256  # tokens
+# A passage's hash is the sum of its tokens, each times one of these fixed 24-bit numbers.
 _WEIGHTS = hash32(np.arange(PASSAGE)) >> 8
 _PASSAGES_OF_A_CORPUS = 256
 
 
 def passage_hashes(tokens: np.ndarray) -> np.ndarray:
-    """One number for each stretch of PASSAGE tokens. There must be at least one."""
+    """A hash of the PASSAGE tokens from each position on. `tokens` must be at least that long."""
     return np.correlate(tokens, _WEIGHTS, "valid")
 
 
@@ -38,7 +39,7 @@ def _sample_passages(source: Source, corpus_length: int) -> list[int]:
 
 
 class History(NamedTuple):
-    """Files go by `Source.identity`."""
+    """The files that a run and its ancestors used. A file's key is its `Source.identity`."""
 
     trained: dict[str, int]  # each file that was read, and how many of its first tokens trained
     held_out: list[str]  # the files that validated, as a whole or with their ends

@@ -71,11 +71,12 @@ def run_experts(
 
 def _through_experts(experts: Any, joined: Tensor, tokens: Tensor, destinations: Tensor) -> Tensor:
     """Each of the (n, D) tokens through the expert whose number it has in `destinations`."""
+    # Each expert has three matrices in `joined`, of `hidden_size` rows each: gate, up and down.
     hidden_size = len(joined) // len(experts) // 3
     by_expert = joined.view(len(experts), 3 * hidden_size, -1)
     gate_and_up, down = by_expert.split([2 * hidden_size, hidden_size], dim=1)
 
-    # grouped_mm needs the tokens sorted by expert, and the place where each expert's end.
+    # grouped_mm needs the tokens sorted by expert, and the index at which each expert's tokens end.
     narrow = torch.uint8 if len(experts) < 256 else torch.int32  # a GPU sorts a byte at a time
     in_order, order = destinations.to(narrow).sort(stable=True)
     places = torch.empty_like(order)  # of each token in that order

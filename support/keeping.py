@@ -67,7 +67,8 @@ def _of_a_saved_run(line: Json) -> set[str]:
 
 
 def _keep(request: Request, line: Json, names: set[str]) -> Request:
-    """Add the settings of these names from a launch's line, but for those of a single launch."""
+    """Add the named settings from a launch's line to the request, except those that apply only to a
+    single launch. The request's own settings take precedence."""
     earlier = line["settings"]
     not_kept = OF_A_LAUNCH
     if earlier.get("bitwise") and request.settings.get("bitwise", True):
@@ -92,7 +93,8 @@ def _sources(settings: Json) -> set[str]:
 
 
 def _check_flags_exist(line: Json, remedy: str) -> None:
-    """A flag that the user added to the code, and used, may have gone with a `git checkout`."""
+    """Refuse a run that uses a flag which Config no longer has. A flag that the user added to the
+    code may have gone with a `git checkout`."""
     for name in line["given"]:
         if name not in FIELDS and line["settings"].get(name):
             raise UsageError(

@@ -59,7 +59,8 @@ class Launch:
         self.watchdog = Watchdog(emergency, self._report_failure)
 
     def join(self, script: Path) -> None:
-        """Bad flags are refused only after joining, so that no other rank is left waiting."""
+        """Parse the flags, connect to the other ranks and find the run's folder. Bad flags are
+        refused only after joining, so that no other rank is left waiting."""
         born = time.monotonic()
         self._sources = launches.sources(script)
         flags = attempt(lambda: parse_flags(self._argv))
@@ -74,7 +75,8 @@ class Launch:
         self.console = Console(silent=self.ranks.rank > 0)
         out_dir = Path(self._flags.get("out_dir", Config.out_dir))
         self.folder = RunFolder(out_dir, name, self.console.warn)
-        # A folder that holds a run has a say in the settings. Another is made only for good ones.
+        # A folder that holds a run is entered now, as its records have a say in the settings. Any
+        # other folder is entered by `admit`, once the settings have been accepted.
         self._had_run = self.ranks.on_rank_0(self.folder.has_run)
         if self._had_run:
             self.folder.enter(self.ranks, self._timeout)
@@ -138,7 +140,8 @@ class Launch:
         os.close(folder.write_for_good(launches.NAME, content))
 
     def _open_logs(self, step: int) -> bool:
-        """On rank 0. Returns whether they have the evaluation of this step."""
+        """On rank 0: report the run as running, and open its logs. Returns whether the logs already
+        have the evaluation of this step."""
         status.report(self.folder, "running", step)
         self._history = History(self.folder, step if self._start.newest else None, self.cfg)
         return self._history.has_evaluation
@@ -199,7 +202,8 @@ class Launch:
         return ending.Stop(launcher, self._emergency.reason, self._emergency.received, is_orphan)
 
     def fail(self, error: Exception) -> None:
-        """Record the failure. A rank that has only lost a peer lets that one be blamed."""
+        """Record the failure. A rank that failed only because it lost a peer waits before it exits,
+        so that torchrun blames the peer."""
         self.watchdog.timeout = math.inf
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         has_lost_a_peer = not isinstance(error, RunError) and waits_for_a_peer(frames[-1])
@@ -210,7 +214,8 @@ class Launch:
             time.sleep(2.5)  # torchrun blames the earliest failure, in whole seconds
 
     def _report_failure(self, cause: str) -> None:
-        """A launch that was accepted has failed. One that was not only notes its refusal."""
+        """Write the cause to status.json: as a failure of the run if this launch was accepted, and
+        otherwise only as a refusal of the launch."""
         if self._state:
             status.report(
                 self.folder, "failed", self._state.step, rank=self.ranks.rank, error=cause

@@ -46,7 +46,8 @@ def _read(folder: Path) -> list[bytes]:
 
 
 def last(folder: Path) -> Json | None:
-    """The last launch. To pass over one that is damaged would undo what it was told."""
+    """The last launch's line, or None if there is none. A damaged line is an error, because
+    skipping it would undo the flags that its launch was given."""
     lines = _read(folder)
     numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
     if not numbers:
@@ -120,11 +121,14 @@ def line_of(manifest: Manifest) -> Json:
 
 
 def first_line(manifest: Manifest | None, status: Json) -> Json | None:
-    """For a run without launches.jsonl: one that an older release began, or checkpoints that were
-    copied alone. The line stands for all launches so far. None if there is no run."""
+    """Make up a line that stands for all launches so far, for a run without launches.jsonl: a run
+    that an older release began, or checkpoints that were copied alone. `status` is the content of
+    status.json. Returns None if there is no run."""
     if manifest:
         return line_of(manifest)
     flags = status.get("flags")  # where 2.0.0 kept them until the first save
+    # Older releases noted the parent checkpoint under "source", which may be there without "flags".
+    # Either key shows that a run has begun.
     if not isinstance(flags, dict) and not status.get("source"):
         return None
     return _unknown_launch(flags or {}, list(flags or {})) | {"parent": status.get("source")}

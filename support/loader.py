@@ -45,9 +45,11 @@ class Loader:
         self.go_on_from(None)
 
     def go_on_from(self, manifest: Manifest | None) -> None:
-        """If a branch has other data than its trunk, each source that stays keeps its place."""
+        """Set up the order of the data, continuing from a checkpoint's manifest if there is one. If
+        a branch has other data than its trunk, each source that stays keeps its place."""
         self.order = Order(self._corpora, self._cfg.seq_len, manifest)
-        # The cache holds this step's read and the next's, so asking again finds the one under way.
+        # The cache holds the futures of this step's read and of the next step's. Asking for the
+        # same samples again returns the read that has already been started.
         self._read_ahead = functools.lru_cache(2)(self._start_reading)
 
     def training(self, samples: np.ndarray) -> Sequences:

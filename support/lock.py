@@ -25,7 +25,8 @@ def may_restart() -> bool:
 
 
 def try_lock(file: IO) -> bool:
-    """False if the file system has no locks, and BlockingIOError if another holds this one."""
+    """Lock the file without waiting, and return True. Returns False if the file system has no
+    locks, and raises BlockingIOError if another process holds the lock."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -58,8 +59,8 @@ class Lock:
     """Rank 0 holds one until it ends. Making it raises BlockingIOError if another job has it."""
 
     def __init__(self, folder: Path, launch: str, launchers: list[str]) -> None:
-        # One of our launchers was in the holder's launch, so that is over. It may still have its
-        # file locked, and so we lock a new one.
+        # If one of our launchers took part in the launch that holds the lock, that launch is over.
+        # It may still have .lock locked, so we delete the file and lock a new one.
         if may_restart() and {*launchers} & {*_holder(folder).get("launchers", [])}:
             (folder / ".lock").unlink(missing_ok=True)
         self._file = (folder / ".lock").open("ab", buffering=0)

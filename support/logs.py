@@ -20,8 +20,8 @@ class _Journal:
     """A file that only grows. What a disk refuses is kept, and written when it works again."""
 
     def __init__(self, folder: RunFolder, name: str, content: bytes = b"") -> None:
-        """It takes the place of any file of that name, so a launch that still has the old one open
-        can no longer write into it."""
+        """Create the file with this content. It replaces any file of that name, so a launch that
+        still has the old file open cannot write into the new one."""
         self.path = folder.path / name
         self.end = len(content)  # the offset at which the next write goes
         self._unwritten = b""
@@ -44,7 +44,8 @@ class _Journal:
 
 
 def _step_of(line: bytes) -> int | None:
-    """None for a line that is not one of ours, or not whole."""
+    """The step of a line of metrics.jsonl. None for a line that is not one of ours, or not
+    whole."""
     try:
         return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
@@ -96,8 +97,12 @@ class _TensorBoard:
         self._event_type = Event
         self._records = RecordWriter(self.journal)
 
+        # An event file opens with the version of its format. From "brain.Event:2" on, TensorBoard
+        # takes a START event as the sign of a restart.
         self._add_event(file_version="brain.Event:2")
+        # START hides the points that earlier launches logged from `first_step` on.
         self._add_event(step=first_step, session_log={"status": "START"})  # hides later steps
+        # TensorBoard renders text as Markdown, in which four leading spaces make a code block.
         text = "\n".join(f"    {name} = {value!r}" for name, value in cfg.flags().items())
         settings = {
             "tag": "config",
@@ -146,7 +151,8 @@ class History:
         self._lines.write(json.dumps(line).encode() + b"\n")
 
     def sync(self) -> None:
-        """Before a save. If the logs cannot be written, the save matters more."""
+        """Write both logs to disk before a save. An error here does not stop the save, which
+        matters more."""
         for journal in self._lines, self._tensorboard.journal:
             with self._folder.housekeeping(journal.path):
                 journal.sync()

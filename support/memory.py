@@ -17,6 +17,7 @@ def memory_limits(root: Path = Path("/")) -> Iterator[int]:
     """What Linux gives all the ranks here together. Other systems swap without a fixed end."""
     with contextlib.suppress(OSError):
         lines = [line.split() for line in (root / "proc/meminfo").read_text().splitlines()]
+        # /proc/meminfo gives its sizes in KiB.
         size = {words[0]: 1024 * int(words[1]) for words in lines}
         swap = size["SwapTotal:"]
         yield size["MemTotal:"] + swap
@@ -33,8 +34,9 @@ def memory_limits(root: Path = Path("/")) -> Iterator[int]:
 
 
 def _least_bytes(cfg: Config, shape: ModelConfig, world: int) -> float:
-    """Of one rank, in the host's memory. It is a lower bound, so no run that would fit is refused;
-    tools.plan counts it all. A full GPU raises an error by itself."""
+    """The bytes that one rank needs in the host's memory. This is a lower bound, so no run that
+    would fit is refused; tools.plan counts it all. A GPU's memory is not counted, as a full GPU
+    raises an error by itself."""
     n_weights, n_trained, _ = count_parameters(shape, cfg.seq_len)
     n_moments = n_trained if cfg.optimizer == "muon" else 2 * n_trained
     matmul = getattr(torch, cfg.dtype).itemsize  # the bytes of a number in a matmul,
@@ -42,10 +44,14 @@ def _least_bytes(cfg: Config, shape: ModelConfig, world: int) -> float:
     positions = cfg.seq_len / (cfg.tp * cfg.cp) if cfg.steps else 0  # of a sequence, on one rank
 
     copy_for_a_save = (n_weights + n_moments) * master / world
+    # The 16 is 8 bytes for an int64 token, times two steps, as the loader reads a step ahead.
     tokens_of_two_steps = 16 * positions * cfg.global_batch_size / cfg.dp(world)
     if cfg.device == "cuda":
         return copy_for_a_save + tokens_of_two_steps
 
+    # `n_holders` is the number of pieces that the weights are cut into. Within a pipeline stage,
+    # experts are cut into ep * etp pieces and other weights into tp. Dividing all of them by the
+    # larger number keeps the result a lower bound.
     n_holders = world if cfg.shard_weights else cfg.pp * max(cfg.tp, cfg.ep * cfg.etp)
     weights_and_grads = (n_weights * matmul + n_trained * master) / n_holders
     moments = n_moments * master / world

@@ -8,6 +8,7 @@ from support.data import Data
 
 def of_step(totals: dict[str, Tensor], shape: ModelConfig) -> dict[str, float]:
     """The scalars, with the loss first, and the busiest expert's load against an even share."""
+    # "loss" is listed twice, and a dict keeps a key at its first place.
     metrics = {name: float(totals[name]) for name in ("loss", *totals) if totals[name].ndim == 0}
     counts = []
     for layer in shape.expert_layers:

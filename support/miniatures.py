@@ -50,6 +50,7 @@ def _count_weights(shape: ModelConfig) -> int:
 
 def _cut(shape: ModelConfig, budget: int, keep: str | None = None) -> ModelConfig:
     """Cut one size after another, apart from `keep`, until the weights are within the budget."""
+    # Each entry is a size and the value that it is cut to, in the order in which they are tried.
     cuts = [
         ("n_layer", max(2, shape.moe_every)),
         ("vocab_size", 1024),
@@ -109,6 +110,7 @@ def build(
     def values_for(name: str, x: Tensor) -> Tensor:
         start = zlib.crc32(name.encode()) % _PERIOD
         values = pool[start : start + x.numel()].view(x.shape)
+        # Weights with fewer than two dimensions, such as those of norms, are centred on the gain.
         return values + gain if x.ndim < 2 else values
 
     for name, weight in weights.items():
@@ -124,6 +126,7 @@ def window_for(net: Transformer, end_of_text: int | None = None) -> Tensor:
     single out: the first, the last and the one that ends a text."""
     size = net.cfg.vocab_size
     window = torch.arange(net.seq_len + 1) ** 2 * 7919  # squares times a prime scatter widely
+    # Each of the three special tokens comes once in every 16 positions.
     window[3::16] = end_of_text or 0
     window[5::16] = size - 1
     window[7::16] = 0
@@ -135,6 +138,7 @@ def training_batch(net: Transformer, window: Tensor, packed: bool) -> Batch:
     is `packed`, two tokens of padding and two documents make up the sequence."""
     if packed:
         window = window.clone()
+        # A token of -1 is padding.
         window[:, :2] = -1
     scored = window[:, 1:] >= 0
     scored[:, 1::8] = False
