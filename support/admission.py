@@ -39,8 +39,9 @@ def admit(
     ranks: Ranks,
     held: contextlib.ExitStack,
 ) -> Start:
-    """All ranks call this together, and all get the same answer or the same refusal. The parent is
-    safe from its own run's pruning until `held` is closed."""
+    """Decide how the launch starts, or refuse it. All ranks call this together, and all get the
+    same answer or the same refusal. The parent checkpoint is safe from its own run's pruning until
+    `held` is closed."""
     last, finished_at = on_rank_0(ranks, lambda: _read_records(folder, newest))
     told = keeping.after_launch(Request.of(flags), last, has_saved=newest is not None)
     parent = None
@@ -72,6 +73,7 @@ def _read_records(folder: RunFolder, newest: Checkpoint | None) -> tuple[Json | 
         last = launches.first_line(newest.manifest if newest else None, report)
     if newest is None:  # the run starts from nothing, which wipes its logs
         pruning.check_none_is_missing(folder, report)
+        # With no record of an earlier launch, a metrics.jsonl here is not this run's to wipe.
         is_new = last is None and "launch" not in report
         if is_new and checkpoint.exists(folder.path / "metrics.jsonl"):
             raise UsageError(f"{folder.name} has another's metrics.jsonl: use a new --out-dir")

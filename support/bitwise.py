@@ -39,7 +39,8 @@ def make_sums_exact(net: Transformer, cfg: Config) -> Callable[..., parallel.Buc
 
 
 class ExactBucket(parallel.Bucket):
-    """During a step `my_grads` is the float64 sum, and after `finish_sum` it is that, rounded."""
+    """A bucket whose gradients add up exactly. During a step `my_grads` is the float64 sum, and
+    after `finish_sum` it is that sum rounded to the dtype of `my_weights`."""
 
     BLOCK = 64  # elements
 
@@ -60,7 +61,8 @@ class ExactBucket(parallel.Bucket):
         self.splits_backward = True
 
     def _aligned(self, n: int, dtype: torch.dtype) -> int:
-        """Kernels may round a tensor's last few elements otherwise, so shares are whole blocks."""
+        """Round n up to a multiple of BLOCK. Kernels may round a tensor's last few elements
+        differently from the rest, so each rank's share is made of whole blocks."""
         return n + -n % self.BLOCK
 
     def zero_grad(self) -> None:
@@ -68,7 +70,9 @@ class ExactBucket(parallel.Bucket):
         self.my_grads = self._sums
 
     def add(self, shard: parallel.Shard, term: Tensor) -> None:
+        # Count the term in whole units of 2^-40. `_add_into` scales it back as it adds it.
         multiples = term.contiguous().mul_(2.0**40).round_()  # no dtype loses more than that
+        # `aminmax` returns a pair, so this appends the smallest and the largest element.
         self._extremes += multiples.aminmax()
         super().add(shard, multiples)
 
@@ -76,10 +80,11 @@ class ExactBucket(parallel.Bucket):
         parts.view(-1)[self._places[shard]].view(term.shape).add_(term, alpha=2.0**-40)
 
     def start_sum_over_sharers(self) -> None:
-        """A term that could take the sum out of the exact range makes it NaN, and so every layout
-        skips that step, and says so."""
+        """Check the range of the terms, then start the sum. A term that could take the sum out of
+        the exact range makes the sum NaN, and so every layout skips that step, and says so."""
         if self._extremes:
             largest = torch.stack(self._extremes).abs().max().double()
+            # float64 holds every integer below 2^53, and at most `_max_terms` terms are added.
             fits = largest < 2.0**53 / self._max_terms
             self.grads.view(-1)[:1].masked_fill_(~fits, math.nan)
             self._extremes.clear()
@@ -93,17 +98,21 @@ class ExactBucket(parallel.Bucket):
         """Terms that add up exactly to the squared norm of this rank's gradients. No layout cuts a
         block, so within one a fixed order is enough: its halves are added until one is left."""
         terms: list[Tensor] = []
+        # Pieces of 2^22 elements bound the scratch memory, and 2^22 is a multiple of BLOCK.
         for piece in self.my_grads.split(1 << 22):
             sums = piece.view(-1, self.BLOCK).square()
             while sums.shape[1] > 1:
                 sums = torch.add(*sums.chunk(2, dim=1))
+            # `sums` is (blocks, 1), its pieces are (6, blocks, 1), and their sum is (6,). `+=` on a
+            # list iterates over that tensor, so it appends six scalars.
             terms += exact_pieces(sums).sum((1, 2))
         return terms
 
 
 def exact_pieces(x: Tensor) -> Tensor:
-    """For the loss and the norm, which have no fixed range: (...) -> (6, ...) pieces that add up to
-    x. Each has 20 bits of it, so up to 2^33 of the same piece add up exactly."""
+    """Cut x of shape (...) into pieces of shape (6, ...) that add up to x. Each piece has 20 bits
+    of x, so up to 2^33 pieces with the same index add up exactly in float64's 53 bits. This is for
+    the loss and the norm, which have no fixed range."""
     units = _units(x.device).view(-1, *[1] * x.ndim)
     rounded = (x / units).round_().mul_(units)  # x, ever more finely
     return torch.cat([rounded[:1], rounded.diff(dim=0)])
@@ -111,6 +120,7 @@ def exact_pieces(x: Tensor) -> Tensor:
 
 @functools.cache
 def _units(device: torch.device) -> Tensor:
+    # The unit of each of the six pieces: 2^40, 2^20, 1, 2^-20, 2^-40 and 2^-60.
     units = [2.0**exponent for exponent in range(40, -61, -20)]
     return torch.tensor(units, dtype=torch.float64, device=device)
 
@@ -128,7 +138,7 @@ def add_up_exactly(parts: dict[str, Tensor], all_reduce: Callable) -> dict[str, 
 
 
 def _run_experts_by_sender(experts: Sequence, tokens: Tensor, counts: list[list[int]]) -> Tensor:
-    """Each sender's tokens on their own, as they would run without --ep."""
+    """Run the experts on each sender's tokens separately, as they would run without --ep."""
     by_sender = tokens.split([sum(of_sender) for of_sender in counts])
     results = []
     for its_tokens, its_counts in zip(by_sender, counts, strict=True):
@@ -148,6 +158,7 @@ def _in_own_graph(function: Callable, x: Tensor) -> Tensor:
             parallel.BackwardFrom.apply(y, dy).backward()
         return leaf.grad
 
+    # Nothing is communicated here. `_Collective` only pairs a forward and a backward function.
     return parallel._Collective.apply(x, lambda _: y.detach(), backward)
 
 
@@ -155,6 +166,7 @@ def choose_threads(so_far: int | None) -> int:
     """OMP_NUM_THREADS if the user has set it, or else the number that the run has used `so_far`.
     A kernel's sums depend on its threads, so the number of ranks must not decide those."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
+    # torchrun sets OMP_NUM_THREADS=1 by itself when it starts several processes on a node.
     is_torchruns_default = asked == "1" and from_launcher("LOCAL_WORLD_SIZE") > 1
     if asked.isdigit() and not is_torchruns_default:
         return int(asked) or 1

@@ -7,7 +7,7 @@ from support.config import Config
 
 
 def groups_of_a_step(mesh: parallel.Mesh, cfg: Config) -> list[parallel.Group]:
-    """One for each communicator on which a step calls a collective."""
+    """One group for each communicator on which a step calls a collective."""
     groups = [mesh.tp, mesh.cp, mesh.ep]
     if cfg.optimizer == "muon":
         groups.append(mesh.etp)

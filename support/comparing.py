@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import parallel
 
-# Of the largest error, against the largest value.
+# The largest error that is allowed, as a fraction of the largest expected value.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 5e-2}
 _MOST_WEIGHTS = 1 << 28  # a module with more, such as a layer of large experts, gets fewer rows
 
@@ -48,13 +48,14 @@ def agree(
 
 @contextlib.contextmanager
 def _random_state(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """The module has random weights and buffers meanwhile. Its own are not there yet, or may hide
-    an edit, as the zeros of a new bias would."""
+    """Give the module random weights and buffers until the context ends. Its own values are not
+    there yet, or may hide an edit, as the zeros of a new bias would."""
     is_large = sum(param.numel() for param in module.parameters()) > _MOST_WEIGHTS
     with contextlib.ExitStack() as undo:
         seed = 0
         for part in module.modules():
-            # Work on copies of its two tables, and put the original attributes back at the end.
+            # Work on copies of the dicts in which a module keeps its parameters and buffers, and
+            # put the original attributes back at the end.
             undo.callback(vars(part).update, dict(vars(part)))
             vars(part).update(_parameters=dict(part._parameters), _buffers=dict(part._buffers))
             for name, param in list(part.named_parameters(recurse=False)):
@@ -73,6 +74,7 @@ def _random_weight(param: Tensor, dtype: torch.dtype, few_rows: bool, seed: int)
         shape[0] = 64 + shape[0] % 64  # which is no better aligned than the real number
     values = random(shape, param.device, seed)
     if len(shape) > 1:
+        # Scale by 1 / sqrt(columns), so that a matmul keeps the size of its input.
         values *= shape[-1] ** -0.5
     if not shard.only_in_matmuls:
         dtype = torch.promote_types(dtype, torch.float32)
@@ -80,7 +82,7 @@ def _random_weight(param: Tensor, dtype: torch.dtype, few_rows: bool, seed: int)
 
 
 def _state(module: nn.Module) -> list[int]:
-    """This changes when an attribute is set, or a buffer is written to."""
+    """A snapshot that changes when an attribute is set, or a buffer is written to."""
     attributes = [id(value) for part in module.modules() for value in vars(part).values()]
     buffers = [number for x in module.buffers() for number in (id(x), x._version)]
     return attributes + buffers
@@ -102,6 +104,7 @@ def _results(
             result = function(*inputs)
         outputs = [result] if torch.is_tensor(result) else list(result)
         if module.training:
+            # The seeds are negative, so that they differ from those of the weights and inputs.
             grads = [random(y.shape, y.device, -n).to(y.dtype) for n, y in enumerate(outputs, 1)]
             torch.autograd.backward(list(map(parallel.BackwardFrom.apply, outputs, grads)))
     results = [y.detach() for y in outputs] + [x.grad for x in leaves if x.grad is not None]

@@ -22,8 +22,9 @@ from support.packed_attention import Documents
 
 
 def check_compiler(cfg: Config) -> None:
-    """Inductor builds C++ for a CPU, and Triton builds C for a GPU. Their own errors are long, come
-    late, and may not name what is missing."""
+    """Refuse --compile if the compiler or Python.h is missing. Inductor builds C++ for a CPU, and
+    Triton builds C for a GPU. Their own errors are long, come late, and may not name what is
+    missing."""
     if cfg.device == "cuda":
         names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     else:
@@ -38,11 +39,12 @@ def check_compiler(cfg: Config) -> None:
 
 def compile_layers(net: Transformer, cfg: Config, shapes_vary: bool) -> None:
     """Compile each block as a whole, or in the pieces between its collectives and its postponed
-    matmuls. Where the `shapes_vary` inside attention, as with documents on the plain path, only
-    the element-wise functions are compiled. So it is inside experts on the plain path."""
+    matmuls. Where the `shapes_vary` inside attention, as with documents on the plain path, only the
+    element-wise functions are compiled. The same holds inside experts on the plain path."""
     import torch._dynamo  # takes a second, so only on demand
 
-    # For training and evaluation, for dummies, and for each layer that reports under its own name.
+    # Raise the limits on recompiling. A function is compiled again for training and evaluation, for
+    # dummies, and for each layer that reports under its own name.
     torch._dynamo.config.recompile_limit = 64 + 4 * cfg.n_layer
     torch._dynamo.config.accumulated_recompile_limit = 256 + 4 * cfg.n_layer
     torch._functorch.config.backward_pass_autocast = "off"  # or the router's would be in bfloat16
@@ -75,11 +77,13 @@ def _has_static_shapes(ffn: nn.Module) -> bool:
 
 @functools.cache  # once in a process
 def _end_graphs_at_side_effects() -> None:
-    """A graph ends where one of these is called, and the next one begins after it. The book cannot
-    say so itself, as `torch.compiler.disable` would import the compiler in every run."""
+    """Make a compiled graph end at each call of the functions named below, and the next graph begin
+    after the call. The book cannot mark them itself, as `torch.compiler.disable` would import the
+    compiler in every run."""
     for name in "_Collective", "_SplitBackward":
         function = getattr(parallel, name)
         apply = torch.compiler.disable(function.apply)
+        # This stand-in replaces the class in parallel.py. Its `apply` runs outside any graph.
         outside = SimpleNamespace(apply=apply, forward=function.forward, backward=function.backward)
         setattr(parallel, name, outside)
     for name in "__len__", "__getitem__":  # for an edit that reads the lists

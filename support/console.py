@@ -21,6 +21,7 @@ class Console:
         if self._silent:
             return
         if self._is_terminal:
+            # "\r" returns to the start of the line, and "\x1b[K" erases the line from there.
             text = "\r\x1b[K" + text  # in place of the progress bar
         with contextlib.suppress(OSError):  # a closed terminal must not stop a save
             print(text, end=end, flush=True)

@@ -80,6 +80,7 @@ def named_paths(cfg: Config) -> dict[str, tuple[str | None, Fraction]]:
     mix = {}
     for entry in mix_entries(cfg.mix):
         path, _, weight = map(str.strip, entry.rpartition("="))
+        # A weight is a number without a sign, such as 70, 0.7, .7 or 7e-1.
         if not path or not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d\d?)?", weight):
             raise UsageError(f"--mix has {entry}, with no weight: write it as prose=70,code=30")
         name = os.path.basename(os.path.abspath(path))
@@ -110,7 +111,9 @@ def _hold_out_ends(sources: list[Source], split: Split) -> tuple[list[Source], l
     lengths = [source.length for source in sources]
     if lengths != split.lengths:  # no cuts are recorded for these files
         cuts = []
-        # In one stream, a cut is below 0 or beyond the end for all files but the one that it hits.
+        # `left` is how many training tokens remain, from this file on. In one stream, only one file
+        # has the cut inside it. The earlier files get a cut beyond their end, and the later files
+        # get one below 0.
         left = sum(lengths) * 9 // 10 // window * window
         for length in lengths:
             cuts.append(left if is_one_stream else length * 9 // 10 // window * window)
@@ -193,6 +196,7 @@ class CorpusFiles:
         that of the corpus of this name. Then come those that older releases would have made."""
         recorded = manifest.get("splits", {})
         likeliest, _ = recorded_corpora(manifest).get(name, ("", 0))
+        # False sorts before True, so the split with the fingerprint `likeliest` comes first.
         for fingerprint in sorted(recorded, key=lambda each: each != likeliest):
             yield Split(**recorded[fingerprint]["split"])
         names = self._names.values()

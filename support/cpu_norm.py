@@ -27,6 +27,8 @@ class _Normalized(torch.autograd.Function):
         x, gain, scale = ctx.saved_tensors
         dy, scale = (t.contiguous() for t in (dy, scale))  # the kernel may not look at strides
         mean = torch.zeros_like(scale)
+        # The last two arguments say that there is no bias, and ask for the gradients of x and of
+        # the gain, but not of a bias.
         dx, d_gain, _ = torch.ops.aten.native_layer_norm_backward(
             dy, x.to(gain.dtype), gain.shape, mean, scale, gain, None, [True, True, False]
         )

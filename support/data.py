@@ -179,8 +179,8 @@ def check_new_files(sources: list[Source], tokenizer: Tokenizer, history: Histor
 
 
 def _looks_foreign(source: Source, tokenizer: Tokenizer) -> bool:
-    """A file that names no tokenizer is taken to have the run's, unless that is hardly possible.
-    The usual case is nanoGPT's file of characters, copied without its meta.pkl."""
+    """Whether a file that names no tokenizer can hardly have the run's, judging by its first 2^16
+    tokens. The usual case is nanoGPT's file of characters, copied without its meta.pkl."""
     is_only_a_convention = source.is_headerless and source.tokenizer is GPT2
     if _is_known(source.tokenizer) and not is_only_a_convention:
         return False
@@ -196,7 +196,8 @@ def _looks_foreign(source: Source, tokenizer: Tokenizer) -> bool:
 
 
 def _end_of_text(source: Source, tokenizer: Tokenizer) -> int | None:
-    """For --mask-documents: the data's own token, or else the run's. Chat data needs none."""
+    """The end-of-text token for --mask-documents: the data's own, or else that of the run's
+    tokenizer. Chat data needs none."""
     token = source.tokenizer.end_of_text
     is_overruled = source.is_headerless and tokenizer.conflicts_with(source.tokenizer)
     if token is None or is_overruled:

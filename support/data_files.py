@@ -9,7 +9,9 @@ from support.errors import UsageError
 from support.text_files import is_named_as_records
 from support.token_files import is_tokens
 
-# These match a whole name in lower case.
+# These patterns match a whole name in lower case. _LITTER is hidden files and what operating
+# systems leave in folders. The _MEGATRON ones are the files that Megatron caches beside its data.
+# PAPERS is the files that describe a dataset, such as its README and its licence.
 _LITTER = r"\..*|thumbs\.db|desktop\.ini|__macosx|lost\+found"
 _MEGATRON_INDEX = r".*((document|sample|shuffle|dataset)_index|(doc|sample|shuffle)_idx)\.npy"
 _MEGATRON_CACHE = _MEGATRON_INDEX + r"|.*description\.txt"
@@ -39,11 +41,13 @@ def _walk(top: Path) -> list[Path]:
                 folders.appendleft(entry)
             elif entry.is_file() or not entry.exists():  # a broken link fails if it is read
                 files.append(entry)
+    # NFC makes the order the same whether a name has its accents composed or decomposed.
     return sorted(files, key=lambda file: unicodedata.normalize("NFC", str(file)))
 
 
 def _is_megatron_prefix(path: Path) -> bool:
-    """Megatron calls X.bin and X.idx just X, and may keep its cache in a folder of that name."""
+    """Whether `path` stands for the pair of files `path`.bin and `path`.idx. Megatron calls X.bin
+    and X.idx just X, and may keep its cache in a folder that is also named X."""
     if path.is_file() or not Path(f"{path}.idx").exists():
         return False
     inside = _walk(path) if path.exists() else []

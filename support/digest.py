@@ -16,6 +16,7 @@ def _hash_of(box: Box) -> int:
     total = 0
     for number, piece in enumerate(box.data.split(_PIECE)):
         places = box.start + number * _PIECE + np.arange(len(piece))
+        # Read each element's bytes as an integer of the same width, without converting its value.
         bits = piece.cpu().view(torch.uint8).numpy().view(f"i{piece.itemsize}").astype(np.int64)
         total += int(hash32(key, places, bits).sum())
     return total

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import checkpoint
 
-# Those of every release: of a file, of a checkpoint that is written, and of one that is deleted.
+# The temporary names that any release has used. The three alternatives are for a file, for a
+# checkpoint that is being written, and for a checkpoint that is being deleted.
 _OURS = re.compile(r"\.tmp_([0-9a-f]{12}|step_\d{8,}(_\w*)?|old_step_\d{8,})")
 
 
@@ -22,7 +23,7 @@ def drafts_in(folder: Path) -> list[Path]:
 
 
 def set_aside(path: Path) -> Path:
-    """Give something a new temporary name, for good."""
+    """Rename `path` to a new temporary name, and sync its folder so that the rename lasts."""
     draft = path.rename(draft_in(path.parent))
     checkpoint.fsync(draft.parent)
     return draft

@@ -27,7 +27,8 @@ def match_one_process(net: model.Transformer) -> None:
 
 
 def _check_experts(whole: model.Transformer) -> None:
-    """Every rank of a stage holds a plain parameter or a buffer, and only some hold an expert."""
+    """Refuse a plain parameter or a buffer inside an expert. Every rank of a stage is taken to hold
+    those, but only some ranks hold a given expert."""
     for name, layer in whole.named_layers.items():
         for path, module in layer.named_modules(prefix=name):
             experts = getattr(module, "experts", torch.nn.Module())
@@ -60,7 +61,8 @@ def checked_schedule(cfg: Config, n_micro: int) -> parallel.Schedule:
 
 
 def check_replicas_agree(net: model.Transformer, ranks: Ranks) -> None:
-    """On each buffer, of which a checkpoint has one copy, and on which weights are frozen."""
+    """Raise an error unless the ranks agree on which weights are frozen, and on the value of each
+    buffer, of which a checkpoint has only one copy."""
     mine = {}
     for name, buffer in net.saved_buffers().items():
         as_bytes = buffer.view(-1).view(torch.uint8).cpu().numpy()
@@ -69,7 +71,8 @@ def check_replicas_agree(net: model.Transformer, ranks: Ranks) -> None:
         mine[f"{shard.name}.requires_grad"] = shard.param.requires_grad
 
     def differing(everyones: list[dict[str, int]]) -> list[str]:
-        """A rank has only some names. Compare its values with those of the last that has each."""
+        """The names whose values differ. A rank has only some of the names, so each of its values
+        is compared with that of the last rank that has the same name."""
         last = {name: value for of_rank in everyones for name, value in of_rank.items()}
         return [name for of_rank in everyones for name in of_rank if of_rank[name] != last[name]]
 

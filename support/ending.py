@@ -19,7 +19,8 @@ class Stop(NamedTuple):
 
     @property
     def is_taken_away(self) -> bool:
-        """A scheduler takes a node away like this, while SIGINT and SIGUSR1 stop the whole job."""
+        """Whether this rank's node is being taken away, as a scheduler does with SIGTERM or SIGHUP.
+        An orphaned rank counts too. SIGINT and SIGUSR1 stop the whole job instead."""
         return self.is_orphan or self.received in (signal.SIGTERM, signal.SIGHUP)
 
 
@@ -33,8 +34,9 @@ def should_restart(stops: list[Stop]) -> bool:
 
 
 def exit_code(stops: list[Stop]) -> int:
-    """Of a launch that is not restarted. A stop by signal N is no success, so the process then ends
-    by that signal, which -N stands for, and a shell's loop or a scheduler stops too. torchrun would
-    take that for a crash and start the ranks again, and has an exit code of its own."""
+    """The exit code of a launch that is not restarted. A stop by signal N is no success, so the
+    code is -N: the process then ends by that signal, and a shell's loop or a scheduler stops too.
+    Under torchrun the code is 0, because torchrun would take an end by a signal for a crash and
+    start the ranks again, and it has an exit code of its own."""
     signals = [stop.received for stop in stops if stop.received]
     return -signals[0] if signals and not has_launcher() else 0

@@ -58,7 +58,8 @@ def _as_one_line(error: Exception, if_out_of_memory: str) -> RunError | None:
 
 @contextlib.contextmanager
 def one_line_errors(if_out_of_memory: str = f"lower {SMALLER}") -> Iterator[None]:
-    """A failure that needs no traceback leaves as a RunError, and the error file gets none."""
+    """Turn a failure that needs no traceback into a RunError, and keep the traceback out of the
+    error file. Any other exception passes through unchanged."""
     try:
         yield
     except Exception as error:
@@ -79,8 +80,8 @@ def attempt(task: Callable[[], Result]) -> Result | RunError:
 
 
 def on_every_rank(ranks: Ranks, task: Callable[[], Result | RunError]) -> Result:
-    """This rank's result of a task that all ranks do. If any is refused, all raise the first one's
-    error. Where others were not refused, it has the name of its host."""
+    """This rank's result of a task that all ranks do. If any rank is refused, all raise the error
+    of the first such rank. Unless all were refused, the message names that rank and its host."""
     outcome = attempt(task)
     refusal = None
     if isinstance(outcome, RunError):
@@ -115,7 +116,8 @@ def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
         code = task() or 0
     except RunError as error:
         code = 2 if isinstance(error, UsageError) else 1
-        # Where all ranks have the same to say, one says it for each launcher.
+        # All ranks have the same message unless it is a RankError. So only local rank 0 prints it,
+        # which gives one copy for each launcher (each torchrun).
         if os.getenv("LOCAL_RANK", "0") == "0" or isinstance(error, RankError):
             last_words = f"error: {error}\n"
     except Exception:
@@ -127,12 +129,16 @@ def run_and_exit(task: Callable[[], int | None]) -> NoReturn:
         print(last_words, end="", file=sys.stderr, flush=True)
 
     if code < 0:
+        # End by the signal itself: restore its default action, unblock it (which is what
+        # `hold_signals(False)` does), and send it to this process.
         signal.signal(-code, signal.SIG_DFL)
         support.hold_signals(False)
         signal.raise_signal(-code)
+        # PID 1 of a container ignores signals that have their default action, so it gets here.
         code = 128 - code  # a container's first process outlives that, and exits with 128 + N
-    # Skip Python's slow tear-down, in which gloo can abort, and the peers of a failed rank can
-    # overtake it. A success unwinds first, so that `python -m cProfile` can write its file.
+    # Skip Python's slow tear-down. gloo can abort in it, and while a failed rank is in it, its
+    # peers can fail too and exit first, so that they look like the cause. A success unwinds the
+    # stack before `os._exit` runs, so that `python -m cProfile` can write its file.
     if code:
         os._exit(code)
     atexit.register(os._exit, 0)

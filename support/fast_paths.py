@@ -41,7 +41,8 @@ class Path(NamedTuple):
 
 
 def is_gpu(cfg: Config) -> bool:
-    """Most paths save only launches, which cost a CPU nothing."""
+    """Whether the run is on a GPU. Most paths save only kernel launches, which cost a CPU
+    nothing."""
     return cfg.device == "cuda"
 
 
@@ -81,7 +82,7 @@ class FastPaths:
             modules = [
                 x for x in net.modules() if hasattr(x, path.known_by) and hasattr(x, path.method)
             ]
-            # Build and check one for each module. If any fails on any rank, none is used.
+            # Build and check an equivalent for each module. If any fails on any rank, none is used.
             equivalents = None
             with contextlib.suppress(Exception):  # an edit may need more than the check gives it
                 equivalents = [_checked(path, module, net) for module in modules]
@@ -149,7 +150,8 @@ def _dtypes(net: model.Transformer) -> set[torch.dtype]:
 
 
 def _batch(net: model.Transformer, n_positions: int | None = None) -> model.Batch:
-    """Two sequences. A method that uses `carry` or reports a number fails on them."""
+    """A batch of two sequences. Its `carry` and `entries` are None, so a method that uses `carry`
+    or reports a number fails on it, and is not replaced."""
     device = net.setup.mesh.device
     tokens = model.hash32(torch.arange(2 * (net.seq_len + 1), device=device)) % net.cfg.vocab_size
     windows = tokens.view(2, -1)
@@ -226,6 +228,7 @@ def _experts_agree(
     moe: Module, plain: Callable, fast: Callable, net: model.Transformer, examples: list[tuple]
 ) -> bool:
     device = net.setup.mesh.device
+    # Compute capability 9 is Hopper (such as the H100), and 10 is Blackwell (such as the B200).
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] not in (9, 10):
         return False  # there grouped_mm is a loop, which waits for the GPU each time
     return all(agree(moe, plain, fast, args, dtype) for args in examples for dtype in _dtypes(net))
@@ -244,6 +247,7 @@ def _runs_agree(moe: Module, plain: Callable, fast: Callable, net: model.Transfo
     """Compare `run` on tokens from two senders: spread over the experts, and all for one."""
     n = len(moe.experts)
     x = _activations(net, 10 * n)
+    # counts[sender][expert] is a number of tokens. Each example adds up to the 10 * n rows of x.
     spread = [[3] * n, [7] * n]
     crowded = [[10 * n] + [0] * (n - 1), [0] * n]
     examples = [(moe.experts, x, counts) for counts in (spread, crowded)]

@@ -52,6 +52,7 @@ def _make_parser() -> Parser:
         flag = field.metadata["flag"]
         if flag.group:  # the first flag of a group names it, and those after it join it
             group = parser.add_argument_group(flag.group)
+        # argparse treats a help text as a %-format, so a literal % has to be doubled.
         text = flag.text.replace("%", "%%")
         if field.default is not None:
             text += f" (default: {field.default})"
@@ -96,6 +97,7 @@ def _read_toml(path: Path) -> Json:
         raise UsageError(f"{path}: {error}") from None
     except RecursionError:
         raise UsageError(f"{path} is deeply nested: write each flag as a top-level line") from None
+    # Python raises this when it refuses to convert an integer with too many digits.
     except ValueError:
         raise UsageError(
             f"{path} has a number of thousands of digits: give a smaller one"
@@ -122,7 +124,7 @@ def parse_flags(argv: Sequence[str]) -> Json:
             raise UsageError(
                 f"{dashed(name)} is {value}, but must be from {flag.least} to {flag.most:,}"
             )
-        # Paths are kept whole, since the next launch may start in another folder.
+        # Paths are made absolute, since the next launch may start in another folder.
         if name == "mix":
             given[name] = ",".join(map(_absolute, mix_entries(value)))
         elif name in PATHS:

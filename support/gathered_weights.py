@@ -16,6 +16,7 @@ import parallel
 
 _SHAPE_ONLY = Tensor.dim, Tensor.size, Tensor.numel, Tensor.__len__, Tensor.element_size
 _HARMLESS = *_SHAPE_ONLY, Tensor.is_floating_point, Tensor.requires_grad_
+# The getters of the attributes that expose a tensor's values, and so are not harmless.
 _VIEWS = [getattr(Tensor, name).__get__ for name in ("data", "T", "mT")]
 
 
@@ -40,7 +41,8 @@ class GatheredWeights:
 
     def __init__(self, net: model.Transformer, data_parallel: parallel.DataParallel) -> None:
         self._whole: list[parallel.Bucket] = []  # those of which this rank has the originals
-        # Their parameters hold the gathered copy inside the layer, and the original outside it.
+        # The parameters of the `_whole` buckets hold the gathered copy inside their layer, and the
+        # original outside it.
         self._gathered: dict[parallel.Shard, Tensor] = {}
         self._originals: dict[parallel.Shard, Tensor] = {}
         self._partial: set[parallel.Shard] = set()  # these are unavailable outside their layer
@@ -71,4 +73,5 @@ class GatheredWeights:
             if shard in values:
                 shard.param.data = values[shard]
             elif shard in self._partial:
+                # Changing the class in place keeps the object, so all references to it follow.
                 shard.param.__class__ = nn.Parameter if is_running else _Unavailable

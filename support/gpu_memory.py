@@ -34,7 +34,7 @@ def too_small(cfg: Config, shape: ModelConfig) -> RankError:
         free, _ = torch.cuda.mem_get_info()
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         room = 0.9 * (free + cached)  # the rest is for the gaps in the allocator's blocks
-        # The last size that fits stands, so the remedy names the largest.
+        # Each size that fits overwrites the remedy, so the remedy names the largest.
         for size in range(1, cfg.micro_batch_size):
             if cfg.global_batch_size % size == 0 and bytes_of_a_pass(cfg, shape, size) <= room:
                 remedy = f"use --micro-batch-size {size}"
