@@ -10,10 +10,14 @@ from collections.abc import Collection, Iterable
 from support.data_files import is_named
 from support.splits import Uses
 
+# The words that name each split, as regular expressions, in release 1 and in release 2.
 _WORDS_1 = {"train": "train|training", "val": "val|valid|validation", "test": "test"}
 _WORDS_2 = _WORDS_1 | {"val": "val|valid|validation|dev|eval", "test": "test|testing"}
+# Templates for those words. The first matches a word with no letter beside it. The second matches a
+# name that begins with the word and says little else, such as devset.txt or test_01.txt.
 _AS_A_WORD = "(?<![a-z])({})(?![a-z])"
 _AS_THE_NAME = r"^({})(set|data|split|of|[^a-z.])*(\.|$)"
+# The names of source code and configuration files.
 _CODE = (
     r".*\.(py[iwx]?|ipynb|[ch](pp|xx|c|s|h)?|cuh?|[cm]?[jt]sx?|java|kt|scala|go|rs|rb|php|pl"
     r"|lua|r|mm?|ml|swift|zig|dart|exs?|erl|sql|(ba|z)?sh|css|vue|toml|ya?ml|cfg|ini|cmake)"
@@ -69,6 +73,6 @@ def uses_in_release_2(names: Collection[str]) -> Uses:
 
 
 def length_in(fingerprint: str) -> int:
-    """A split's number of tokens, from "1000 tokens, crc32 ...". These formats have it nowhere
-    else."""
+    """A split's number of tokens, from a fingerprint such as "1000 tokens, crc32 ...". Formats 1 to
+    4 record the length nowhere else."""
     return int(fingerprint.split()[0])

@@ -39,6 +39,8 @@ def describe_layout(cfg: Config, world: int) -> str:
 
 
 def of_the_run(start: Start, state: TrainState, world: int, most_held: int) -> Iterator[str]:
+    """The lines about the model, the layout, the data and the steps. `most_held` is the largest
+    number of parameters on any rank."""
     cfg, shape, data = start.plan
     total, trained, active = count_parameters(shape, cfg.seq_len)
     line = f"model   {total:,} parameters"
@@ -66,6 +68,7 @@ def of_the_run(start: Start, state: TrainState, world: int, most_held: int) -> I
 
 
 def of_the_device(cfg: Config, flags: Json, plain_paths: list[str]) -> Iterator[str]:
+    """The lines that name the fast paths that are not used, and warn of unused GPUs."""
     if plain_paths:
         yield f"plain   {', '.join(plain_paths)}: the faster equivalent differs or fails here"
     if cfg.device == "cpu" and flags.get("device") != "cpu" and torch.cuda.device_count():
@@ -73,7 +76,8 @@ def of_the_device(cfg: Config, flags: Json, plain_paths: list[str]) -> Iterator[
 
 
 def of_the_settings(start: Start, flags: Json, is_idle: bool) -> Iterator[str]:
-    """Where the launch begins, what it keeps though it was not given it, and what it changes."""
+    """The lines that say where the launch begins, which settings it keeps without having been given
+    their flags, and which settings it changes."""
     cfg, old = start.plan.cfg, start.old
     if is_idle:
         yield "already finished; raise --steps to go on"

@@ -20,6 +20,7 @@ def shuffled(samples: np.ndarray, n_windows: int | np.ndarray, seed: int) -> np.
     sizes = np.broadcast_to(n_windows, samples.shape)
     sides = np.array([math.isqrt(size - 1) + 1 for size in sizes.tolist()], np.int64)  # rounded up
     epochs, windows = np.divmod(samples, sizes)
+    # The network has four rounds, and each epoch has its own key for each round.
     keys = hash32(seed, epochs, np.arange(4)[:, None])  # (rounds, samples)
     pending = np.arange(len(samples))
     while len(pending):
@@ -132,9 +133,12 @@ def _stage_after(manifest: Manifest, corpora: list[Corpus], seq_len: int) -> Jso
             length = manifest["splits"][fingerprint]["length"]
         else:
             length = length_in(fingerprint)
+        # The second number is the windows in an epoch. A window needs seq_len + 1 tokens, and
+        # shares the last with the next window.
         read[fingerprint] = [count, max(1, (length - 1) // old_seq_len)]
 
-    # Another --seq-len cuts a source into other windows. It keeps its number of epochs.
+    # Another --seq-len cuts a source into other windows. Rescale the count of windows read, so that
+    # the source keeps its number of epochs.
     for corpus in corpora:
         if corpus.train.fingerprint in read:
             count, old_size = read[corpus.train.fingerprint]

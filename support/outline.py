@@ -16,7 +16,8 @@ from support.errors import UsageError, listed
 
 @functools.lru_cache(maxsize=4)
 def outline(shape: ModelConfig, seq_len: int) -> Transformer:
-    """One process's model, without memory. What no layout could train or save is refused."""
+    """Build the whole model on the "meta" device, where tensors have shapes but no memory. Refuse a
+    model that no layout could train or save."""
     net = Transformer(shape, seq_len, parallel.Mesh(torch.device("meta")))
     strays = [name for name in net.state_dict() if not name.startswith("layers.")]
     strays += [name for name, x in net.named_parameters() if not hasattr(x, "shard")]
@@ -46,6 +47,7 @@ def count_parameters(shape: ModelConfig, seq_len: int) -> ParameterCounts:
     for module in net.modules():
         if getattr(module, "run", None) is parallel.run_experts:  # a mixture of experts
             experts = cast(nn.ModuleList, module.experts)
+            # The slice only counts: it leaves out as many experts as a token is sent to.
             idle += sum(x.numel() for x in experts[shape.moe_top_k :].parameters())
     return ParameterCounts(total, trained, total - idle)
 

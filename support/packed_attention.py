@@ -34,12 +34,14 @@ class Documents(Sequence):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, batch: model.Batch) -> Tensor:
+    """Causal attention within each document. q, k, v and the result are (B, heads, T, head_dim)."""
     from torch.nn.attention.varlen import varlen_attn  # a slow import
 
     documents = batch.document_starts
     if not isinstance(documents, Documents):  # the batch is not a trainer's
         return model.attention_in_documents(q, k, v, documents)
     n_sequences, n_heads, seq_len, _ = q.shape
+    # The window has no limit to the left (-1), and includes no position to the right (0).
     options: dict = {"window_size": (-1, 0)}  # causal
     if k.shape[1] < n_heads:  # torch 2.11 does not know this option
         options["enable_gqa"] = True

@@ -23,7 +23,7 @@ def note_of(parent: Checkpoint, settings: Json) -> Json:
 
 
 def peek(named: str) -> Checkpoint:
-    """For a tool that may not need the tensors, which are therefore not verified."""
+    """The named checkpoint with its tensors unverified, for a tool that may not need them."""
     with checkpoint.reading(named) as path:
         return Checkpoint(path, checkpoint.read_manifest(path), checkpoint.read_state(path))
 
@@ -44,7 +44,8 @@ def reading(named: str, ranks: Ranks, earlier: Json | None = None) -> Iterator[C
             path = held.enter_context(checkpoint.reading(Path(named, within)))
             return os.path.relpath(path, named)
 
-        # Each node may have its own copy, so the ranks of each check all of the files between them.
+        # Each node may have its own copy of the checkpoint, so the ranks of each node divide the
+        # checking of all the files among themselves.
         path = Path(named, ranks.on_rank_0(choose))
         n_here = min(ranks.size, from_launcher("LOCAL_WORLD_SIZE"))
         me = from_launcher("LOCAL_RANK") % n_here
@@ -53,4 +54,5 @@ def reading(named: str, ranks: Ranks, earlier: Json | None = None) -> Iterator[C
         require_same(ranks, manifest["crc32"], problem)
 
         yield Checkpoint(path, manifest, TrainState(**manifest["state"]))
+        # This call computes nothing: it is a barrier.
         ranks.together(lambda: None)  # rank 0 holds the lock until all have read it

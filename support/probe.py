@@ -30,6 +30,7 @@ from support.miniatures import Miniature
 from support.outline import check_tensors, outline
 
 SOURCE = Path(model.__file__).read_bytes()  # now, since it may be edited while the run goes on
+# The two kinds of numbers in a probe. "training" summarizes the loss and the gradient.
 PARTS = "logits", "training"
 Numbers = dict[str, list[float]]  # by part
 
@@ -90,7 +91,8 @@ def measure(
 
 
 def _attempt(run: Callable[[], Numbers]) -> Numbers | None:
-    """None if an edit keeps the miniature from running, or from giving finite numbers."""
+    """Call `run` with gradients enabled, and return its numbers. Return None if an edit of model.py
+    makes it fail, or give numbers that are not finite."""
     try:
         with torch.inference_mode(False), torch.enable_grad():  # whatever the caller has set
             numbers = run()
@@ -125,8 +127,8 @@ def agree(first: Manifest, second: Manifest) -> bool:
 
 
 def is_same_model(path: Path, manifest: Manifest, parts: Sequence[str] = PARTS) -> bool:
-    """Whether model.py computes what it did when the checkpoint was saved. One of formats 1 to 3
-    has neither a probe nor a copy to tell otherwise."""
+    """Whether model.py computes what it did when the checkpoint was saved. A checkpoint of formats
+    1 to 3 gives True, since it has neither a probe nor a copy of model.py."""
     old = manifest.get("probe")
     if old is None:
         return True
@@ -151,8 +153,8 @@ def is_same_model(path: Path, manifest: Manifest, parts: Sequence[str] = PARTS) 
 
 
 def is_same_source(path: Path, manifest: Manifest) -> bool:
-    """Whether model.py is the checkpoint's copy of it, but for layout, comments and docstrings. A
-    checkpoint without a copy gives True."""
+    """Whether model.py equals the checkpoint's copy of it, apart from formatting, comments and
+    docstrings. A checkpoint without a copy gives True."""
     if "model.py" not in manifest["files"]:
         return True
     saved = checkpoint.read_bytes(path / "model.py")
@@ -177,7 +179,8 @@ def _syntax(source: bytes) -> str:
 
 def check_code(path: Path, manifest: Manifest, parts: Sequence[str] = PARTS) -> None:
     """Refuse a checkpoint that model.py, as it is now, would turn into another model."""
-    # Other weights come first, since --branch-from is no remedy for those.
+    # Check the tensors' names and shapes first, since --branch-from, which the message below
+    # suggests, is no remedy for tensors that do not fit.
     check_tensors(path, manifest, outline(read_shape(manifest), manifest["config"]["seq_len"]))
     if not is_same_model(path, manifest, parts):
         raise UsageError(

@@ -11,6 +11,7 @@ import parallel
 from model import ModelConfig, Transformer
 from support.miniatures import loss_and_gradient, resized
 
+# The upper limits on a miniature's sizes.
 _LARGEST = dict(vocab_size=97, n_embd=64, n_head=2, ffn_hidden=24, n_expert=4, moe_top_k=3)
 
 
@@ -32,6 +33,8 @@ def numbers(shape: ModelConfig, seq_len: int, dropout: float, packed: bool) -> d
 
 
 def _build(shape: ModelConfig, n_layer: int, length: int, gain: int, dropout: float) -> Transformer:
+    """A float64 miniature of at most `n_layer` layers. Each tensor gets random values that are
+    seeded by its name, with the mean `gain` for vectors and scalars, and 0 for matrices."""
     sizes = {name: min(getattr(shape, name), most) for name, most in _LARGEST.items()}
     sizes["n_layer"] = min(shape.n_layer, n_layer)
     sizes["n_kv_head"] = sizes["n_head"] if shape.n_kv_head == shape.n_head else 1
@@ -47,6 +50,7 @@ def _build(shape: ModelConfig, n_layer: int, length: int, gain: int, dropout: fl
 
 
 def _window(net: Transformer) -> Tensor:  # (1, T + 1)
+    """A fixed, irregular sequence of tokens."""
     return torch.arange(net.seq_len + 1)[None] ** 3 // 5 % net.cfg.vocab_size
 
 

@@ -17,7 +17,7 @@ HAS_SAVED = ".saved"
 
 
 def check_none_is_missing(folder: RunFolder, status: Json) -> None:
-    """For a run without a checkpoint: refuse it if it has had one."""
+    """Refuse a run that has no checkpoint now, if its folder shows that it once had one."""
     names = checkpoint.listing(folder.path)
     has_ended = status.get("state") in ("finished", "stopped")
     has_saved = has_ended or HAS_SAVED in names or status.get("saved")  # as 2.0.0 noted it
@@ -55,7 +55,7 @@ def _set_aside_damaged(folder: RunFolder, step: int) -> None:
 
 
 def _mark_milestones(folder: RunFolder, keep_every: int) -> None:
-    """When a launch brings a new --keep-every, that holds for the checkpoints so far too."""
+    """Apply a new --keep-every to the checkpoints that the run has already saved."""
     for path in checkpoint.newest_first(folder.path):
         if checkpoint.step_of(path) % keep_every == 0:
             with folder.housekeeping(path):
@@ -89,10 +89,12 @@ class Pruner:
                         self._delete_unless_marked(path)
 
     def _delete_unless_marked(self, path: Path) -> None:
-        """Raises BlockingIOError if it has a reader."""
+        """Delete the checkpoint, unless it has a file whose name begins with "keep". Raises
+        BlockingIOError if a reader holds the lock on its manifest."""
         if any(name.startswith("keep") for name in os.listdir(path)):
             self._marked.append(path)
             return
+        # Nothing is appended: the manifest is opened only to be locked.
         with open(path / "manifest.json", "ab") as manifest:
             try_lock(manifest)
             draft = drafts.set_aside(path)

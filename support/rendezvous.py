@@ -26,16 +26,17 @@ def has_launcher() -> bool:
 
 
 def launcher_name(launch: str) -> str:
-    """What tells this rank's torchrun from every other, through its restarts too. Each has a folder
-    with a random name, for FOLDER/attempt_N/RANK/error.json. Under `--log-dir /dev/null` it has
-    none, and then gets a name that holds for this launch alone."""
+    """A name that tells this rank's torchrun from every other, and outlasts its restarts. It comes
+    from the random FOLDER in torchrun's path FOLDER/attempt_N/RANK/error.json. Under `--log-dir
+    /dev/null` there is no such folder, and the name holds for this launch alone."""
     folder = os.getenv("TORCHELASTIC_ERROR_FILE", "").rsplit("/attempt_")[0]
     return f"{os.uname().nodename}:{folder or launch + os.getenv('GROUP_RANK', '')}"
 
 
 def was_born_an_orphan() -> bool:
-    """Whether torchrun died before this process could note its parent, which then was the one that
-    adopts orphans. torchrun gives its own children a session each, and has torch loaded."""
+    """Whether torchrun died before this process could note its parent in `support.PARENT`. The
+    noted parent is then the process that adopts orphans. A direct child of torchrun is recognized
+    by leading its own session, and torchrun by having libtorch loaded."""
     if not has_launcher() or os.getsid(0) != os.getpid():
         return False
     parent = Path(f"/proc/{support.PARENT}")
@@ -48,8 +49,10 @@ def was_born_an_orphan() -> bool:
 
 
 def _choose_interface() -> None:
-    """gloo listens at the address of the host's name. One machine needs no name, and on Debian and
-    Ubuntu that address is 127.0.1.1, which no other node can reach. Take the first route's then."""
+    """Choose gloo's network interface, unless GLOO_SOCKET_IFNAME is set. By default gloo listens at
+    the address of the host's name. A job on one machine uses the loopback interface instead. On
+    Debian and Ubuntu the name's address is 127.0.1.1, which no other node can reach, so a job on
+    several nodes then uses the interface of the first route."""
     if from_launcher("WORLD_SIZE") == from_launcher("LOCAL_WORLD_SIZE"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     if "GLOO_SOCKET_IFNAME" in os.environ:
@@ -58,6 +61,7 @@ def _choose_interface() -> None:
         if not socket.gethostbyname(os.uname().nodename).startswith("127."):
             return
     with contextlib.suppress(OSError, IndexError):
+        # Line 0 is the table's heading, and the first column is the interface's name.
         first_route = Path("/proc/net/route").read_text().splitlines()[1]
         os.environ["GLOO_SOCKET_IFNAME"] = first_route.split()[0]
 

@@ -16,6 +16,7 @@ def fill_in(cfg: Config) -> Config:
         lr = 1e-4 if cfg.init_from else 3e-3
     defaults: Json = {
         "n_kv_head": cfg.n_head,
+        # This is 8/3 of the width, rounded up to a multiple of 32.
         "ffn_hidden": 32 * math.ceil(cfg.n_embd / 12),
         "init_std": (3 * cfg.n_embd) ** -0.5,
         "moe_norm_gates": cfg.moe_top_k > 1,  # a lone gate that is always 1 would get no gradient
@@ -29,8 +30,9 @@ def fill_in(cfg: Config) -> Config:
 
 
 def default_micro_batch(cfg: Config, world: int) -> int:
-    """The largest that sits well in a CPU's cache or on a GPU, leaves enough micro-batches to fill
-    a pipeline, and wastes little when the batch is dealt out."""
+    """The default --micro-batch-size: the largest size that sits well in a CPU's cache or on a GPU,
+    leaves enough micro-batches to fill a pipeline, and wastes little when the batch is dealt
+    out."""
     batch = cfg.global_batch_size
     dp = 1 if cfg.bitwise else cfg.dp(world)  # under --bitwise it is the same on any ranks
     mine = math.ceil(batch / dp)
@@ -51,7 +53,8 @@ def default_micro_batch(cfg: Config, world: int) -> int:
 
 
 def problems(cfg: Config, world: int) -> Iterator[str]:
-    """Why filled-in settings cannot be built. Take only the first: later rules rely on it."""
+    """The reasons why filled-in settings cannot be built. Take only the first reason, because each
+    rule assumes that the rules before it hold."""
     if cfg.n_layer // cfg.moe_every * cfg.n_expert > 2**17:  # start-up builds every one
         yield f"all layers' experts are past the limit of {2**17:,}: lower --n-expert"
     if cfg.ep * cfg.etp > 1 and not cfg.n_expert:
@@ -64,7 +67,8 @@ def problems(cfg: Config, world: int) -> Iterator[str]:
 
 def _uneven_splits(cfg: Config, world: int) -> Iterator[str]:
     def divides(*names: str, whole: str | None) -> Iterator[str]:
-        """The product of these flags has to divide that one or, with None, the number of ranks."""
+        """Yield a problem unless the product of the flags `names` divides the flag `whole` or, if
+        `whole` is None, the number of ranks."""
         factors = {dashed(name): getattr(cfg, name) for name in names}
         product = math.prod(factors.values())
         size = getattr(cfg, whole) if whole else world
@@ -107,7 +111,8 @@ def _of_the_model(cfg: Config) -> Iterator[str]:
 
 
 def _of_the_pipeline(cfg: Config) -> Iterator[str]:
-    # A schedule of the user's own may use virtual stages too, so ask it.
+    # A schedule of the user's own may use virtual stages too. To find out, build a tiny schedule
+    # with two virtual stages and with the default, and compare the results.
     ignores_virtual = make_schedule(cfg.schedule, 1, 1, 2) == make_schedule(cfg.schedule, 1, 1)
     if cfg.virtual_stages > 1 and ignores_virtual:
         yield f"--virtual-stages is not for --schedule {cfg.schedule}: use --schedule interleaved"

@@ -70,12 +70,14 @@ class RunFolder:
             raise UsageError(f"another job runs in {self.name}: use a new --out-dir") from None
         if not self.lock.excludes_others:
             self.warn(f"the file system of {self.name} has no locks: run only one job in it")
-        # A rename of the old launch may still be on its way. Without its draft it has no effect.
+        # An earlier launch may still be about to rename a draft into place. Once the draft is
+        # removed, that rename has no effect.
         for draft in drafts.drafts_in(self.path) + drafts.drafts_in(self.path / "checkpoints"):
             drafts.delete(drafts.set_aside(draft))
 
     def _check_is_outside_checkpoints(self) -> None:
-        """A run in there would be pruned with the checkpoint."""
+        """Refuse an --out-dir inside a checkpoint, since the run would be pruned with that
+        checkpoint."""
         whole = self.path.resolve()
         for folder in whole, *whole.parents:
             if all(checkpoint.exists(folder / x) for x in ("manifest.json", "rank_00000.bin")):
@@ -89,7 +91,8 @@ class RunFolder:
         return -1 if newest is None else checkpoint.step_of(newest)
 
     def _wait_to_see(self, step: int, seconds: float) -> None:
-        """A node that has cached an older listing has to wait."""
+        """Wait up to `seconds` for this rank to see a checkpoint of `step` or later. Its node may
+        have cached an older listing of the folder."""
         for _ in range(1 + int(seconds)):
             if self._newest_step() >= step:
                 return
@@ -134,7 +137,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def housekeeping(self, path: Path) -> Iterator[None]:
-        """For work that never fails a run."""
+        """Turn an OSError into a warning about `path`, for work that must never fail a run."""
         try:
             yield
         except OSError as error:

@@ -10,7 +10,7 @@ from support.errors import UsageError, on_every_rank
 from support.manifests import newest_manifest, old_config, origin_of, read_shape
 from support.settings import Plan
 
-# These change nothing in a run that has no steps left.
+# These settings change nothing in a run that has no steps left.
 _IDLE = {"log_every", "save_every", "save_minutes", "keep_last", "keep_every"}
 
 
@@ -62,7 +62,7 @@ def _facts(about: Manifest) -> dict[tuple[str, str], object]:
 
 
 def differences(old: Manifest, new: Manifest) -> list[Change]:
-    """All in which two descriptions differ, but the probe."""
+    """Everything in which two descriptions of a run differ, except the probe."""
     before, after = _facts(old), _facts(new)
     changes = [Change(*key, before.get(key), after.get(key)) for key in before | after]
     return [change for change in changes if change.old != change.new]
@@ -108,7 +108,8 @@ def check_resume(own: Checkpoint, new: Manifest, given: Json, finished: Json | N
 
 def check_branch(trunk: Checkpoint, new: Manifest, given: frozenset[str]) -> None:
     """Refuse to begin the run `new` as a branch of the checkpoint `trunk`, if it cannot continue
-    that. It may change its code and, where it is `given` their flags, its data and context."""
+    from there. A branch may change the code. It may also change the data and the context length, if
+    their flags are among those `given`."""
     # A branch of a fine-tune may repeat its trunk's command, --init-from included. That flag has
     # no effect on a branch, so it must not name another model than the trunk began with.
     _check_parent(trunk, "init_from", new["config"]["init_from"])
@@ -141,7 +142,8 @@ def _refuse_other_weights(start: Checkpoint, changes: list[Change]) -> None:
 
 
 def _refuse_without_steps(start: Checkpoint, changes: list[Change]) -> None:
-    """Other settings need steps to act on. With none, a sweep would get the same run each time."""
+    """Refuse changed settings for a run that has no steps left in which they could act. Otherwise a
+    sweep over a setting would get the same run each time."""
     settings = FIELDS.keys() - OF_A_LAUNCH - _IDLE
     changes = [change for change in changes if change.kind == "flag" and change.name in settings]
     if changes:
@@ -152,12 +154,14 @@ def _refuse_without_steps(start: Checkpoint, changes: list[Change]) -> None:
 
 
 def _check_parent(start: Checkpoint, flag: str, named: str | None) -> None:
-    """--init-from and --branch-from act only at first. Later launches may repeat them: they name
-    the same place, whatever is left there, or the same checkpoint, wherever it is now."""
+    """Refuse an --init-from or --branch-from that the run did not begin with. These flags act only
+    in the first launch. A later launch may repeat one if it names the same place, whatever is left
+    there, or the same checkpoint, wherever that is now."""
     if named is None:
         return
     if origin := origin_of(start.manifest).get(flag):
         is_same_place = os.path.realpath(named) == os.path.realpath(origin["path"])
+        # The default "none" keeps two missing checksums from comparing as equal.
         if is_same_place or newest_manifest(named).get("crc32", "none") == origin.get("crc32"):
             return
     raise UsageError(

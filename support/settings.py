@@ -94,7 +94,8 @@ def _check(cfg: Config, world: int) -> None:
 
 
 def _check_fine_tune_has_data(told: Json, base: Manifest) -> None:
-    """Python's source is the default only for a model that knows nothing else."""
+    """Refuse a fine-tune without --data or --mix, unless its base model was itself trained on the
+    default data, Python's source."""
     theirs = base["config"]
     had_default_data = "data" in theirs and not (theirs["data"] or theirs.get("mix"))
     if not had_default_data and told.keys().isdisjoint(["data", "mix"]):
@@ -138,10 +139,12 @@ def _steps(cfg: Config, data: Data, old: Manifest, is_capped: bool) -> int:
     steps = cfg.steps
     if cfg.epochs is not None:
         done = Order(data.corpora, cfg.seq_len, old).epochs(0, state.consumed_train_samples)
+        # Going through str gives the decimal as written: 0.1 is 1/10, not the nearest float.
         epochs_left = Fraction(str(cfg.epochs)) - done
         steps = max(0, state.step + math.ceil(epochs_left * n_windows / batch))
     elif is_capped:
         steps = min(steps, max(1, MOST_EPOCHS * n_windows // batch))
+    # Sample numbers are held in signed 64-bit integers.
     if state.consumed_train_samples + (steps - state.step) * batch >= 2**63:
         raise UsageError("the run would count past 2^63 samples: lower --steps")
     return steps

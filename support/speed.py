@@ -40,9 +40,12 @@ def find_gpu(name: str, table: dict[str, Entry]) -> Entry | None:
 
 
 def _flops_per_token(shape: ModelConfig, seq_len: int) -> int:
-    """As in PaLM's appendix B. A lookup is not a matmul."""
+    """The operations to train on one token, as in PaLM's appendix B. Each active weight costs 6: a
+    multiplication and an addition in the forward pass, and twice that in the backward pass. An
+    untied embedding table is left out, because a lookup is not a matmul."""
     _, _, active = count_parameters(shape, seq_len)
     lookup = 0 if shape.tie_embeddings else shape.vocab_size * shape.n_embd
+    # Attention has two more matmuls, for the scores and for the values, so 12 is 2 x 6.
     attention = 12 * shape.n_layer * shape.n_head * shape.head_dim * seq_len
     return 6 * (active - lookup) + attention
 

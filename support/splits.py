@@ -19,6 +19,7 @@ _WORDS = {
 }
 _SPLIT_WORDS = set().union(*_WORDS.values())
 _PLAIN_WORDS = {"val", "valid", "validation", "heldout", "holdout"}  # they seldom mean other things
+# The name of a file of data has no suffix, or one of these, which .gz or a number may follow.
 _DATA_NAME = (
     r"[^.]*|.*\.(te?xt|md|raw|tokens|jsonl?|ndjson|parquet|bin|npy|train|val|valid|dev|test)"
     r"(\.gz|\.\d+)*"
@@ -27,7 +28,8 @@ _COMPANIONS = r".*\.(idx|pkl|json|jinja)"  # of token files
 
 
 def _words(name: str) -> list[str]:
-    """For example: chatTest has chat and test, held-out has heldout, and devset has dev."""
+    """The lower-case words of a name. For example, chatTest gives "chat" and "test", held-out gives
+    "heldout", and devset gives "dev"."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     name = re.sub(r"(held|hold)[-_ ]out", "heldout", name)
     name = re.sub(r"(?<=[a-z])(set|data|split)(?![a-z])", "", name)

@@ -30,8 +30,8 @@ def report(folder: RunFolder, state: str, step: int, **more: object) -> None:
 
 
 def note_refusal(folder: RunFolder, cause: str | None) -> None:
-    """A refused launch only adds its cause to the status of the run that is there. None takes such
-    a note away."""
+    """Add the cause of a refused launch to the status of the run in the folder, and keep the rest
+    of that status. A `cause` of None removes the note."""
     with contextlib.suppress(OSError):
         status = read(folder)
         if "launch" in status and status.get("refused") != cause:
@@ -48,4 +48,5 @@ def _write(folder: RunFolder, status: Json) -> None:
     except OSError:  # a full disk has no room for a draft, but the old file has its block
         if not folder.is_superseded():
             with folder.housekeeping(folder.path / NAME), open(folder.path / NAME, "r+") as file:
+                # Overwrite the file in place, and cut off what is left of the old text.
                 file.truncate(file.write(text))

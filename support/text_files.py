@@ -23,7 +23,8 @@ codecs.register_error("as NUL", lambda error: ("\0", error.end))
 def decode(path: Path, file: io.BufferedReader | gzip.GzipFile) -> Iterator[str]:
     """The text in pieces, from UTF-8 or from what a BOM names, with \\n for every line end.
     NULs mark binary data, so they are refused, and no encoding is guessed from them."""
-    # With the NULs hidden from it, json's detection goes by the BOM alone.
+    # No JSON is parsed here: only json's detection of encodings is borrowed. With the NULs
+    # replaced, it goes by the byte order mark (BOM) alone.
     encoding = json.detect_encoding(file.peek(4)[:4].replace(b"\0", b"?"))
     text = io.TextIOWrapper(file, encoding, "as NUL")
     line = 1
@@ -46,6 +47,7 @@ def container(path: Path, head: bytes) -> str | None:
     name = _plain_name(path)
     if re.search(r"\.(zstd?|bz2|xz|zip|7z|tar|tgz|lz4|arrow)$", name):
         raise UsageError(f"{path} is an archive or Arrow: unpack it, or save it as Parquet")
+    # Every gzip file begins with these two bytes.
     if head.startswith(b"\x1f\x8b"):
         return "gzip"
     if head.startswith(b"PAR1\x15") or name.endswith(".parquet"):
@@ -54,7 +56,7 @@ def container(path: Path, head: bytes) -> str | None:
 
 
 def refuse_table(path: Path) -> None:
-    """As text, its ids and labels would be trained on."""
+    """Refuse a CSV or TSV file. If it were read as text, its ids and labels would be trained on."""
     if _plain_name(path).endswith((".csv", ".tsv")):
         raise UsageError(f"{path} is a table: save its text as JSON Lines, and {USE_PREPARE}")
 
@@ -94,7 +96,8 @@ def open_text(path: Path) -> Source:
 
 
 def refuse_other_formats(text: Source) -> None:
-    """Tables and JSON can be read as text, but nobody means to train on their syntax."""
+    """Refuse tables and JSON. They can be read as text, but nobody means to train on their
+    syntax."""
     refuse_table(text.path)
     head = text.read(0, PIECE).tobytes().decode(errors="ignore")
     if head and is_records(text.path, head):

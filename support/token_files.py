@@ -18,7 +18,9 @@ from support.tokenizer import GPT2, UNKNOWN, Tokenizer
 
 USE_PREPARE = "turn it into tokens with `python -m tools.prepare`"
 _AGAIN = "copy or prepare it again"
+# The NumPy dtype for each integer dtype code in the header of a Megatron index.
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# The dtype and the tokenizer for each version number in the header of an llm.c file.
 _LLM_C_VERSIONS = {1: ("<u2", GPT2), 7: ("<u4", UNKNOWN)}
 
 
@@ -102,10 +104,14 @@ def _open_npy(path: Path) -> Source:
 def _open_megatron(path: Path, index: Path) -> Source:
     """After a header of 34 bytes, the index has each sequence's length, and then its offset."""
     table = np.memmap(index, mode="r").data
+    # The header begins with a 9-byte signature, the version, the dtype's code and the number of
+    # sequences.
     name, version, code, n = struct.unpack_from("<9sQBQ", table)
     if (name, version) != (b"MMIDIDX\0\0", 1):
         raise ValueError(f"{index.name} is no Megatron index of version 1")
     dtype = np.dtype(_MEGATRON_DTYPES[code])
+    # A length takes 4 bytes and an offset 8. The last entry of each table gives the end of the
+    # data.
     (last_length,) = struct.unpack_from("<i", table, 34 + 4 * n - 4)
     (last_offset,) = struct.unpack_from("<q", table, 34 + 12 * n - 8)
     return Source(path, dtype, last_offset // dtype.itemsize + last_length)
@@ -118,10 +124,13 @@ def _open_by_header(path: Path, head: bytes) -> Source | None:
     index = path.with_suffix(".IDX" if path.suffix.isupper() else ".idx")
     if path.suffix.lower() == ".bin" and index.exists():
         return _open_megatron(path, index)
+    # An llm.c file has a header of 1024 bytes, which begins with one of two magic numbers. `ljust`
+    # pads the head of a shorter file so that it can be unpacked.
     magic, version, count = struct.unpack("<2iI", head.ljust(12))
     if magic in (20240520, 20240801):  # llm.c
         dtype, tokenizer = _LLM_C_VERSIONS[version]
         return Source(path, np.dtype(dtype), count, tokenizer, offset=1024)
+    # This is the signature of a zip archive.
     if head.startswith(b"PK\3\4"):
         raise UsageError(f"{path} is an archive, as of torch.save: save its tokens with numpy.save")
     return None
@@ -136,13 +145,16 @@ def _apparent_bits(path: Path, size: int) -> int:
     largest = np.frombuffer(sample, "<u2").reshape(-1, 4).max(0, initial=0).tolist()
     # `largest` has a maximum for each of the four words in 8 bytes. In tokens of 32 bits, words 1
     # and 3 are the upper halves; in tokens of 64 bits, words 2 and 3 are both 0.
+    # The tokens count as 16 bits wide if the file is tiny, or if the supposed upper halves are not
+    # small: they reach 64, or an eighth of the largest lower half.
     if size < 32 or 8 * max(largest[1::2]) >= min(512, max(largest[::2])):
         return 16
     return 32 if any(largest[2:]) else 64
 
 
 def _open_without_header(path: Path, size: int, token_dtype: str | None) -> Source:
-    """By --token-dtype, or else by nanoGPT's convention."""
+    """Open a file of bare tokens, whose dtype comes from --token-dtype or else from nanoGPT's
+    convention of uint16."""
     meta = path.with_name("meta.pkl")
     has_usual_name = path.name.lower() in ("train.bin", "val.bin")
     is_nanogpt = has_usual_name or (path.suffix.lower() == ".bin" and meta.exists())

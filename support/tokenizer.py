@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from checkpoint import Json, read_bytes
 
-# Two tokenizers are the same to a model if these agree. The digest is that of the vocabulary.
+# Two tokenizers are the same to a model if these keys of `about` agree. The digest is a hash of the
+# vocabulary.
 _IDENTITY = ("kind", "alphabet", "digest")
 _GPT2_DIGEST = "71cca498f566a6fc"
 _GPT2_END_OF_TEXT = 50256

@@ -66,7 +66,8 @@ class Watchdog:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def observe(self, *_: object) -> contextlib.AbstractContextManager:
-        """For `Pipeline.observers`: each pass is a sign of life."""
+        """For `Pipeline.observers`: count each pass as progress, which restarts the wait for
+        --timeout."""
         self._place = None
         return contextlib.nullcontext()
 
@@ -91,7 +92,8 @@ class Watchdog:
             self._check_progress(time.monotonic())
 
     def _leave_if_hopeless(self) -> None:
-        """Before the first step there is nothing to save, and no reason to wait."""
+        """Exit if the launcher has died before training began, or if the ranks have not joined
+        within `JOINING` seconds of a signal. Before the first step there is nothing to save."""
         is_abandoned = self.check_launcher() and not self.is_training
         stop_joining_at = self._first_signal_at + self.JOINING
         waits_in_vain = not self.has_joined and time.monotonic() > stop_joining_at
@@ -99,9 +101,11 @@ class Watchdog:
             os._exit(1)
 
     def _answer_ctrl_c(self, now: float) -> None:
-        """The first Ctrl-C is told that a save is coming. A later one quits without it."""
+        """Answer the first Ctrl-C with a message that a save is coming. Quit without saving on a
+        Ctrl-C more than `SECOND_CTRL_C` seconds later, unless the last save has begun."""
         if now > self._first_ctrl_c_at + self.SECOND_CTRL_C and not self.is_saving:
             self._report_failure("Ctrl-C twice, without a save")
+            # 130 is 128 + SIGINT, the shell's exit status for a Ctrl-C.
             os._exit(130)
         if self._first_ctrl_c_at == math.inf and rendezvous.from_launcher("LOCAL_RANK") == 0:
             with contextlib.suppress(OSError):
@@ -111,8 +115,10 @@ class Watchdog:
     def _check_progress(self, now: float) -> None:
         """Report a training thread that has stood at one instruction for --timeout. NCCL's own
         time-out would abort from C++, with no report. torchrun blames the earliest failure, so a
-        rank that only waits for another lets that one go first."""
+        rank that may only be waiting for a peer allows 4 more seconds, in which the stuck peer can
+        fail first."""
         frame = sys._current_frames()[threading.main_thread().ident or 0]
+        # `f_lasti` is the position of the frame's current bytecode instruction.
         place = id(frame), frame.f_lasti  # the frame itself would keep its tensors
         if place != self._place:
             self._place = place

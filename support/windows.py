@@ -13,6 +13,7 @@ from support.errors import UsageError
 from support.token_files import Source, marked
 from support.tokenizer import BYTES
 
+# An entry is (token, scored, first). In NumPy, "i8" is an integer of 8 bytes, not of 8 bits.
 _ENTRY = marked("i8")
 
 
@@ -21,7 +22,8 @@ def padding(count: int) -> np.ndarray:
 
 
 def check_cuts(path: Path, lengths: np.ndarray, seq_len: int) -> int:
-    """How many conversations of these lengths are cut. More than a tenth of them is refused."""
+    """How many conversations of these lengths are longer than `seq_len`, and so are cut. The data
+    is refused if more than a tenth of them are."""
     n_cut = int((lengths > seq_len).sum())
     if 10 * n_cut > len(lengths):
         raise UsageError(
@@ -57,7 +59,8 @@ class Tokens:
                     "so they would see each other: run tools.prepare again"
                 )
 
-        # A window shares its last token with the next, so the last packed one needs one more.
+        # A window shares its last token with the next window. The last window of packed data has no
+        # next one, so an unscored token is appended for it.
         self._parts = list(sources)
         if is_packed and sum(source.length for source in sources) % seq_len == 0:
             unscored = np.zeros(1, sources[0].dtype)
@@ -123,7 +126,7 @@ class Tokens:
         return windows
 
     def window(self, number: int) -> np.ndarray:
-        """Its T + 1 entries, in which padding has the token -1."""
+        """The seq_len + 1 entries of the window with this number. Padding has the token -1."""
         start = self.windows[number]
         count = self.seq_len + 1
         if self.packs_itself:
@@ -155,6 +158,7 @@ class Tokens:
         checksums that tools.prepare recorded stand in for the rest."""
         is_text = self.sources[0].tokenizer is BYTES
         is_brief = self._brief and self.length > 1 << 14 and not is_text
+        # The tokens in each block that is checksummed, and the most blocks that are sampled.
         block, places = (1 << 10, 16) if is_brief else (1 << 16, 256)
         starts: Sequence[int] = range(0, self.length, block)
         checksum = 0
