@@ -24,7 +24,8 @@ def agree(
     """Call both with `args`, whose floating-point tensors are cast to `dtype`.
 
     Small inputs would hide a cap or a clamp, so there are large ones too, and an edit may act only
-    in training or only outside it. bfloat16 is too coarse to show either: it only tries a kernel.
+    in training or only outside it. Callers look for such edits in float32 or float64. In bfloat16,
+    whose tolerance is wide, one trial only checks that the kernel runs and is roughly right.
     """
     # Each trial is (whether in training, the scale of the inputs, the tolerance).
     trials = [(True, 1, _TOLERANCE[dtype])]

@@ -141,6 +141,7 @@ class CorpusFiles:
             self._names = self._list(Path(path))
         else:
             library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+            # Names decide the splits, and an empty name holds no file out.
             self._names = dict.fromkeys(library, "")
         self._val_names = self._list(Path(cfg.val_data)) if cfg.val_data else {}
         # Trying several splits opens the same files again and again, so the result is kept.

@@ -178,6 +178,7 @@ class Launch:
         stops = ranks.together(self._my_stop)
         is_finished = step >= cfg.steps and self.is_evaluated
         is_done = is_finished or (cfg.stop_after is not None and step >= cfg.stop_after)
+        # In an elastic job that loses a node, torchrun starts the other nodes' ranks again.
         restart = not is_done and ending.should_restart(stops)
         if is_finished:
             state, reason = "finished", None
@@ -189,7 +190,7 @@ class Launch:
             self.console.say(f"stopped by {reason}, and saved at step {step}; {what_next}")
         if digest:
             self.console.say(f"digest {digest}")
-        if self._history:
+        if self._history:  # only on rank 0, and not if the run had finished before this launch
             status.report(self.folder, state, step, reason=reason, digest=digest)
         # Wait until rank 0 has written that: once a rank exits with a code, torchrun ends the rest.
         ranks.together(lambda: None)

@@ -93,6 +93,8 @@ def connect(seconds: float) -> tuple[str, Ranks, Ranks]:
     The default group is gloo on every device: it carries only votes and other small things.
     """
     launch = os.urandom(6).hex()
+    # There is nothing to join in a single process, or under a tool's --ranks, whose launcher has
+    # joined the ranks already. Such a tool does not use the result.
     if "WORLD_SIZE" not in os.environ or dist.is_initialized():
         return launch, Ranks(), Ranks()
     _choose_interface()
