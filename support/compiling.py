@@ -84,7 +84,7 @@ def _end_graphs_at_side_effects() -> None:
         function = getattr(parallel, name)
         apply = torch.compiler.disable(function.apply)
         # This stand-in replaces the class in parallel.py. Its `apply` runs outside any graph.
-        # The tracer looks for `forward` and `backward` in call stacks, so it keeps those too.
+        # Our tools look for `forward` and `backward` in call stacks, so it keeps those too.
         outside = SimpleNamespace(apply=apply, forward=function.forward, backward=function.backward)
         setattr(parallel, name, outside)
     # An edit may read the lists in `batch.document_starts`. They differ in each micro-batch, and a
